@@ -1,0 +1,1 @@
+"""Turns stages into Optax transformations, and owns everything that is not maths."""

@@ -1,0 +1,90 @@
+"""One leaf's pass through the rules: widen, limit, accumulate, store, emit, round."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from adam_jax.engine.fusion import computed_once
+from adam_jax.stages.base import Leaf, Rule, Stage, scaled
+from adam_jax.storage.dtypes import cast, is_complex, is_inexact, is_narrow
+from adam_jax.storage.formats import Arrays, Packed, mark_dependence
+from adam_jax.storage.noise import Noise
+from adam_jax.storage.rounding import round_update, straight_through
+
+
+def _limited(g: Array, stage: Stage) -> Array:
+    """`g`, cut to a size at which the moments cannot overflow. Infinities become NaN."""
+    if is_complex(g.dtype):
+        return jax.lax.complex(_limited(g.real, stage), _limited(g.imag, stage))
+    nan_unless_finite = scaled(g, 0)
+    if stage.power is None:
+        return g + nan_unless_finite
+    packed = stage.format if isinstance(stage.format, Packed) else None
+    limit = 2.0 ** ((jnp.finfo(jnp.float32 if packed else g.dtype).maxexp - 2) // stage.power)
+    bound = np.array(min(limit, packed.largest_gradient) if packed else limit, g.dtype)
+    return jax.lax.clamp(-bound, g, bound) + nan_unless_finite
+
+
+def is_lossy(stage: Stage, stored: Arrays) -> bool:
+    return isinstance(stage.format, Packed) or any(is_narrow(array.dtype) for array in stored)
+
+
+def _run_stage(
+    stage: Stage, rule: Rule, given: Array, old: Arrays, weight: Any, noise: Any, working: np.dtype
+) -> tuple[Array, Arrays]:
+    def load(stored: Arrays) -> list[Array]:
+        return [cast(moment, working) for moment in stage.format.load(stored)]
+
+    def accumulate() -> tuple[Array, Arrays]:
+        g = _limited(given.astype(working), stage)
+        return g, rule.accumulate(g, *load(old))
+
+    def advance() -> Arrays:
+        bits = [noise.draw(position, given.shape) for position in range(len(exact))]
+        return stage.format.store(accumulate()[1], old, bits)
+
+    g, exact = accumulate()
+    precisions = [float(jnp.finfo(array.dtype).eps) for array in old if is_inexact(array.dtype)]
+    leaf = Leaf(weight, max(precisions, default=0.0))
+    exact_output = rule.emit(g, *exact, leaf)
+    if not is_lossy(stage, old):
+        return exact_output, stage.format.store(exact, old, [None] * len(exact))
+    new = advance() if isinstance(stage.format, Packed) else computed_once(advance, old, noise.step)
+    # Emitting from the new state lets it overwrite the old one in place.
+    output = straight_through(exact_output, rule.emit(g, *load(new), leaf))
+    return output, (mark_dependence(new[0], *exact),) if isinstance(stage.format, Packed) else new
+
+
+def update_leaf(
+    rules: Sequence[tuple[Stage, Rule]],
+    g: Array,
+    state: dict[str, Array],
+    weight: Any,
+    count: Array | None,
+    place: np.uint32 | None,
+    *,
+    working: np.dtype,
+    output: np.dtype,
+    weight_stream: int | None,
+) -> tuple[Array, dict[str, Array]]:
+    """`count` and the leaf's `place` seed the noise. They are None if nothing is rounded."""
+    noise = None if count is None else Noise(count, place)
+    wide_weight = None if weight is None else weight.astype(working)
+    new_state: dict[str, Array] = {}
+    if not state:
+        g = _limited(g.astype(working), Stage())
+    for stage, rule in rules:
+        if not stage.moments:
+            g = rule.emit(g.astype(working), Leaf(wide_weight, 0.0))
+            continue
+        old = tuple(state[name] for name in stage.fields)
+        own_noise = noise and noise._replace(first_stream=len(new_state))
+        g, new = _run_stage(stage, rule, g, old, wide_weight, own_noise, working)
+        new_state.update(zip(stage.fields, new, strict=True))
+    if noise and weight_stream is not None:
+        return round_update(g, weight, output, noise.draw(weight_stream, g.shape)), new_state
+    return cast(g, output), new_state

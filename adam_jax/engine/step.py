@@ -1,0 +1,166 @@
+"""One step over a whole pytree."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.tree_util import keystr
+
+from adam_jax.engine.leaf import is_lossy, update_leaf
+from adam_jax.engine.trees import Layout, numeric_only
+from adam_jax.stages.base import Rule, Stage
+from adam_jax.storage.dtypes import is_complex, is_inexact, is_narrow, widened
+from adam_jax.storage.formats import CONVERT_HINT
+
+
+def _advance_counts(stages: tuple[Stage, ...], states: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Each stage's state without its moments, one step on; and the count that it goes by."""
+    blanks, counts = [], [None]
+    for stage, state in zip(stages, states, strict=True):
+        if not all(hasattr(state, name) for name in stage.fields):
+            raise TypeError(
+                f"This optimizer needs a state with the fields {stage.fields}, but got a "
+                f"{type(state).__name__}. Is it of another state_format? {CONVERT_HINT}"
+            )
+        blank = state._replace(**dict.fromkeys(stage.fields)) if stage.fields else state
+        blanks.append(jax.tree.map(optax.safe_increment, blank))
+        counts.append(
+            next(iter(jax.tree.leaves(blanks[-1])), None) if stage.has_state else counts[-1]
+        )
+    return blanks, counts[1:]
+
+
+def _check_storage(stage: Stage, state: dict[str, Array], g: Array, path: Any) -> None:
+    for position, name in enumerate(stage.fields):
+        dtype = state[name].dtype
+        if is_complex(g.dtype) and not is_complex(dtype):
+            raise TypeError(
+                f"grads{keystr(path)} is complex, which the state's {dtype} {name} cannot hold. "
+                "Use complex params, and leave the state's format and dtype at their defaults."
+            )
+        if not stage.format.accepts(position, dtype):
+            raise TypeError(
+                f"This optimizer cannot keep {name}{keystr(path)} in {dtype}. {CONVERT_HINT}"
+            )
+
+
+def _common_dtype(*dtypes: np.dtype) -> np.dtype:
+    inexact = set(filter(is_inexact, dtypes))
+    return inexact.pop() if len(inexact) == 1 else widened(*inexact)
+
+
+class _Step:
+    """Decides how each leaf is treated, and shares one trace among leaves that are alike."""
+
+    def __init__(self, stages: tuple[Stage, ...], counts: list[Any], weight_stream: int | None):
+        self.stages, self.counts, self.weight_stream = stages, counts, weight_stream
+        self.holder = next((stage for stage in stages if stage.moments), None)
+        self.noise_count = next((count for count in counts if count is not None), None)
+        self.lacked_weights = False
+        self.rules = functools.cache(self._rules)
+        self.traced = functools.cache(self._traced)
+
+    def _rules(self, real: np.dtype) -> list[tuple[Stage, Rule]]:
+        stages = jax.tree.map(lambda number: jnp.asarray(number).astype(real), self.stages)
+        steps = [jnp.asarray(1 if count is None else count).astype(real) for count in self.counts]
+        return [(stage, stage.rule(step)) for stage, step in zip(stages, steps, strict=True)]
+
+    def _traced(
+        self, selected: tuple[bool, ...], working: np.dtype, **options: Any
+    ) -> Callable[..., Any]:
+        rules = list(itertools.compress(self.rules(jnp.finfo(working).dtype), selected))
+        return jax.jit(functools.partial(update_leaf, rules, working=working, **options))
+
+    def frozen(self, state: dict[str, Any], weight: Any) -> Any:
+        """Zeros for a None gradient, or None again where `init` had no leaf either."""
+        stored = [*state.values()][-1:]
+        if stored and not jax.tree.leaves(stored):
+            return None
+        return jax.tree.map(jnp.zeros_like, stored[0] if stored and weight is None else weight)
+
+    def update(
+        self,
+        place: int,
+        path: Any,
+        g: Array,
+        state: dict[str, Array],
+        weight: Any,
+        selected: tuple[bool, ...],
+    ) -> tuple[Array, dict[str, Array]]:
+        held = [tuple(state[name] for name in stage.fields) for stage in self.stages]
+        weight_dtype = None if weight is None else weight.dtype
+        if weight is None and self.holder:
+            weight_dtype = self.holder.format.likely_weight_dtype(next(filter(None, held)))
+        if weight_dtype is not None and not is_inexact(weight_dtype):
+            return jnp.zeros_like(g, weight_dtype), state
+        if g.dtype == jax.dtypes.float0:
+            return jnp.zeros(g.shape, weight_dtype or jnp.int32), state
+
+        for stage in self.stages:
+            _check_storage(stage, state, g, path)
+        dtypes = [g.dtype] if weight_dtype is None else [g.dtype, weight_dtype]
+        rounds = self.weight_stream is not None
+        if rounds and weight is None:
+            self.lacked_weights |= any(is_narrow(x.dtype) for x in (g, state.get("nu", g)))
+        rounds = rounds and weight is not None and is_narrow(weight.dtype)
+        noisy = rounds or any(map(is_lossy, self.stages, held))
+        if noisy and self.noise_count is None:
+            raise TypeError(
+                f"grads{keystr(path)} needs 16-bit rounding, but the state has no count for its "
+                f"noise. Is it a checkpoint of Optax's? {CONVERT_HINT}"
+            )
+        precisions = [jnp.finfo(x.dtype).dtype for x in state.values() if is_inexact(x.dtype)]
+        traced = self.traced(
+            selected,
+            widened(*dtypes, *precisions),
+            output=_common_dtype(*dtypes),
+            weight_stream=self.weight_stream if rounds else None,
+        )
+        return traced(
+            g, state, weight, *((self.noise_count, np.uint32(place)) if noisy else (None, None))
+        )
+
+
+def step(
+    stages: tuple[Stage, ...], weight_stream: int | None, grads: Any, states: list[Any], params: Any
+) -> tuple[Any, list[Any], bool]:
+    """The updates, the stages' new states, and whether rounding had to go without params."""
+    layout, params = Layout(grads), numeric_only(params)
+    blanks, counts = _advance_counts(stages, states)
+    columns = {
+        name: layout.split(getattr(state, name), "the state")
+        for stage, state in zip(stages, states, strict=True)
+        for name in stage.fields
+    }
+    weights = [None] * len(layout.grads) if params is None else layout.split(params, "params")
+    masks = [stage.selection(params) for stage in stages]
+    masks = [mask if mask is None else layout.structure.flatten_up_to(mask) for mask in masks]
+
+    leaves, updates = _Step(stages, counts, weight_stream), []
+    for place, (path, g, weight) in enumerate(
+        zip(layout.paths, layout.grads, weights, strict=True)
+    ):
+        state = {name: column[place] for name, column in columns.items()}
+        if g is None:
+            updates.append(leaves.frozen(state, weight))
+            continue
+        selected = tuple(mask is None or mask[place] for mask in masks)
+        update, state = leaves.update(place, path, g, state, weight, selected)
+        updates.append(update)
+        for name, array in state.items():
+            columns[name][place] = array
+
+    rebuild = layout.structure.unflatten
+    states = [
+        blank._replace(**{name: rebuild(columns[name]) for name in stage.fields})
+        if stage.fields
+        else blank
+        for stage, blank in zip(stages, blanks, strict=True)
+    ]
+    return rebuild(updates), states, leaves.lacked_weights

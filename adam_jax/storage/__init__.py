@@ -1,0 +1,1 @@
+"""How moments and weights are stored and rounded."""
