@@ -1,0 +1,94 @@
+"""The `adam-jax` command. It imports the `paper` extra only once the arguments are valid."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from adam_jax.paper import InputError
+from adam_jax.storage.formats import StateFormat
+
+DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10", "imdb")
+EXPERIMENTS = ("logistic", "mlp", "cnn", "bias-correction", "regret")
+DEFAULT_RATES = {
+    **dict.fromkeys(("adam", "adamw", "nadam", "nadamw", "amsgrad", "rmsprop"), 1e-3),
+    **{"adamax": 2e-3, "adamaxw": 2e-3, "sgd": 0.1},
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    def positive(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError(f"must be 1 or more, but got {text}")
+        return int(text)
+
+    def experiment(name: str) -> str:
+        if name not in EXPERIMENTS:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(EXPERIMENTS)}")
+        return name
+
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--seed", type=int, default=0, help="for weights, batches and dropout")
+    common.add_argument(
+        "--data-dir", type=Path, metavar="DIR",
+        help="read the publisher's files from DIR or DIR/<dataset>, and download nothing",
+    )  # fmt: skip
+    parser = argparse.ArgumentParser(
+        prog="adam-jax", description="Train Flax models with adam_jax."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    train = commands.add_parser("train", parents=[common], help="train one classifier")
+    train.add_argument("--dataset", choices=DATASETS, default="digits")
+    train.add_argument("--model", choices=("logistic", "mlp", "cnn"), default="mlp")
+    train.add_argument("--optimizer", choices=DEFAULT_RATES, default="adam")
+    train.add_argument("--learning-rate", type=float, help="default: 0.001; adamax 0.002; sgd 0.1")
+    train.add_argument("--epochs", type=positive, help="default: 40 for digits, otherwise 2")
+    train.add_argument("--state-format", choices=get_args(StateFormat), default="auto")
+    train.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="of the weights",
+    )
+    train.add_argument("--plot", type=Path, default=Path("loss.png"), help="default: loss.png")
+
+    paper = commands.add_parser(
+        "paper", parents=[common], help="rerun the Adam paper's experiments"
+    )
+    paper.add_argument(
+        "experiments", nargs="*", type=experiment, metavar="EXPERIMENT",
+        help=f"any of {', '.join(EXPERIMENTS)}; default: all",
+    )  # fmt: skip
+    paper.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="for figures and JSON"
+    )
+    paper.add_argument(
+        "--scale", choices=("quick", "real", "paper"), default="quick",
+        help="quick: minutes, no download; real: about an hour on 2 cores; paper: the paper's own",
+    )  # fmt: skip
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        from adam_jax.paper import classifier, experiments
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"adam-jax: {error.name} is missing. Install it with: pip install 'adam-jax[paper]'"
+        )
+    try:
+        if options.pop("command") == "train":
+            if options["learning_rate"] is None:
+                options["learning_rate"] = DEFAULT_RATES[options["optimizer"]]
+            classifier.train_and_report(**options)
+        else:
+            for name in options.pop("experiments") or EXPERIMENTS:
+                print(f"{name}: {experiments.run(name, **options)}")
+    except (InputError, OSError) as error:
+        sys.exit(f"adam-jax: {error}")
+    except KeyboardInterrupt:
+        print("adam-jax: interrupted.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,66 @@
+"""Results as plain data, and the one style in which they are drawn."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+from matplotlib.figure import Figure
+
+COLOURS = {
+    "Adam": "#0072B2",
+    "Adamax": "#56B4E9",
+    "Adam, uncorrected": "#D55E00",
+    "AMSGrad": "#882255",
+    "AdaGrad": "#009E73",
+    "AdaDelta": "#777777",
+    "RMSProp": "#CC79A7",
+    "SGD": "#000000",
+    "Nesterov SGD": "#E69F00",
+}
+
+
+class Line(TypedDict):
+    values: list[float | None]
+    learning_rate: NotRequired[float]
+    at_grid_edge: NotRequired[bool]
+    final_by_rate: NotRequired[dict[str, float | None]]
+    slope: NotRequired[float]
+
+
+class Panel(TypedDict):
+    x: list[float]
+    lines: dict[str, Line]
+    axes: dict[str, Any]  # Arguments of matplotlib's `Axes.set`: title, labels and scales.
+
+
+def _legend_entry(name: str, line: Line) -> str:
+    name += f", α = {line['learning_rate']:g}" if "learning_rate" in line else ""
+    name += f", slope {line['slope']:.2f}" if "slope" in line else ""
+    return name + (" (× diverged)" if None in line["values"] else "")
+
+
+def draw(panels: Sequence[Panel], path: Path | None = None) -> Figure:
+    columns = 3 if len(panels) > 4 else min(len(panels), 2)
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(5.2 * columns, 3.8 * rows), dpi=100, layout="constrained")
+    for number, panel in enumerate(panels, 1):
+        axes, x = figure.add_subplot(rows, columns, number), np.array(panel["x"])
+        for name, line in panel["lines"].items():
+            values = np.array(line["values"], float)
+            (drawn,) = axes.plot(
+                x, values, color=COLOURS.get(name), label=_legend_entry(name, line),
+                marker="o" if len(x) <= 12 else None, markersize=4,
+            )  # fmt: skip
+            lost = x[np.isnan(values)]
+            top = {"transform": axes.get_xaxis_transform(), "color": drawn.get_color()}
+            axes.plot(lost, np.full(len(lost), 0.97), "x", **top)
+        axes.set(**panel["axes"])
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(fontsize=9)
+    if path is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path)
+    return figure
