@@ -11,6 +11,7 @@ from adam_jax.hyperparameters import Number, checked
 from adam_jax.stages import recipes
 from adam_jax.stages.base import Decay, Stage
 from adam_jax.stages.moments import MaxMoments
+from adam_jax.stages.momentum import NoMomentum
 from adam_jax.stages.rms import RootMeanSquare, StandardDeviation
 from adam_jax.stages.scheduled import LearningRate, WeightDecay
 from adam_jax.storage.formats import StateFormat
@@ -217,8 +218,8 @@ def rmsprop(
         checked("initial_scale", initial_scale),
         eps_in_sqrt=bool(eps_in_sqrt),
     )
-    rate, trace = LearningRate.of(learning_rate), recipes.momentum(momentum, nesterov)
-    return _optimizer(stage, rate, trace, round_updates=round_updates)
+    trace = Stage() if momentum is None else recipes.momentum(momentum, nesterov)
+    return _optimizer(stage, LearningRate.of(learning_rate), trace, round_updates=round_updates)
 
 
 def sgd(
@@ -236,5 +237,9 @@ def sgd(
 
     w is stored in `accumulator_dtype`, if one is given.
     """
-    trace = recipes.momentum(momentum, nesterov, accumulator_dtype)
+    trace = (
+        NoMomentum()
+        if momentum is None
+        else recipes.momentum(momentum, nesterov, accumulator_dtype)
+    )
     return _optimizer(trace, LearningRate.of(learning_rate), round_updates=round_updates)

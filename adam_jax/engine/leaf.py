@@ -9,24 +9,23 @@ import numpy as np
 from jax import Array
 
 from adam_jax.engine.fusion import computed_once
-from adam_jax.stages.base import Leaf, Rule, Stage, scaled
+from adam_jax.stages.base import Leaf, Rule, Stage, nan_unless_finite
 from adam_jax.storage.dtypes import cast, is_complex, is_inexact, is_narrow
-from adam_jax.storage.formats import Arrays, Packed, mark_dependence
+from adam_jax.storage.formats import Arrays, Packed
 from adam_jax.storage.noise import Noise
 from adam_jax.storage.rounding import round_update, straight_through
 
 
 def _limited(g: Array, stage: Stage) -> Array:
-    """`g`, cut to a size at which the moments cannot overflow. Infinities become NaN."""
+    """`g`, cut to a size at which the moments cannot overflow."""
+    if stage.power is None:
+        return g
     if is_complex(g.dtype):
         return jax.lax.complex(_limited(g.real, stage), _limited(g.imag, stage))
-    nan_unless_finite = scaled(g, 0)
-    if stage.power is None:
-        return g + nan_unless_finite
     packed = stage.format if isinstance(stage.format, Packed) else None
     limit = 2.0 ** ((jnp.finfo(jnp.float32 if packed else g.dtype).maxexp - 2) // stage.power)
     bound = np.array(min(limit, packed.largest_gradient) if packed else limit, g.dtype)
-    return jax.lax.clamp(-bound, g, bound) + nan_unless_finite
+    return jax.lax.clamp(-bound, g, bound)
 
 
 def is_lossy(stage: Stage, stored: Arrays) -> bool:
@@ -40,8 +39,9 @@ def _run_stage(
         return [cast(moment, working) for moment in stage.format.load(stored)]
 
     def accumulate() -> tuple[Array, Arrays]:
-        g = _limited(given.astype(working), stage)
-        return g, rule.accumulate(g, *load(old))
+        g = given.astype(working)
+        limited = _limited(g, stage)
+        return limited, rule.accumulate(limited + nan_unless_finite(g), *load(old))
 
     def advance() -> Arrays:
         bits = [noise.draw(position, given.shape) for position in range(len(exact))]
@@ -56,7 +56,7 @@ def _run_stage(
     new = advance() if isinstance(stage.format, Packed) else computed_once(advance, old, noise.step)
     # Emitting from the new state lets it overwrite the old one in place.
     output = straight_through(exact_output, rule.emit(g, *load(new), leaf))
-    return output, (mark_dependence(new[0], *exact),) if isinstance(stage.format, Packed) else new
+    return output, new
 
 
 def update_leaf(
@@ -75,8 +75,6 @@ def update_leaf(
     noise = None if count is None else Noise(count, place)
     wide_weight = None if weight is None else weight.astype(working)
     new_state: dict[str, Array] = {}
-    if not state:
-        g = _limited(g.astype(working), Stage())
     for stage, rule in rules:
         if not stage.moments:
             g = rule.emit(g.astype(working), Leaf(wide_weight, 0.0))

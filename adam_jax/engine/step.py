@@ -15,25 +15,34 @@ from jax.tree_util import keystr
 from adam_jax.engine.leaf import is_lossy, update_leaf
 from adam_jax.engine.trees import Layout, numeric_only
 from adam_jax.stages.base import Rule, Stage
+from adam_jax.storage import derivative_guard
 from adam_jax.storage.dtypes import is_complex, is_inexact, is_narrow, widened
-from adam_jax.storage.formats import CONVERT_HINT
+from adam_jax.storage.formats import CONVERT_HINT, Packed
 
 
-def _advance_counts(stages: tuple[Stage, ...], states: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Each stage's state without its moments, one step on; and the count that it goes by."""
-    blanks, counts = [], [None]
-    for stage, state in zip(stages, states, strict=True):
-        if not all(hasattr(state, name) for name in stage.fields):
-            raise TypeError(
-                f"This optimizer needs a state with the fields {stage.fields}, but got a "
-                f"{type(state).__name__}. Is it of another state_format? {CONVERT_HINT}"
-            )
-        blank = state._replace(**dict.fromkeys(stage.fields)) if stage.fields else state
-        blanks.append(jax.tree.map(optax.safe_increment, blank))
-        counts.append(
-            next(iter(jax.tree.leaves(blanks[-1])), None) if stage.has_state else counts[-1]
+def _advanced(stage: Stage, state: Any, grads: Any) -> Any:
+    """The stage's state one step on, with None for its moments."""
+    if not all(hasattr(state, name) for name in stage.fields):
+        raise TypeError(
+            f"This optimizer needs a state with the fields {stage.fields}, but got a "
+            f"{type(state).__name__}. Is it of another state_format? {CONVERT_HINT}"
         )
-    return blanks, counts[1:]
+    if isinstance(stage.format, Packed):
+        guard = derivative_guard.passed_on(state.derivative_guard, (grads, stage))
+        return type(state)(optax.safe_increment(state.count), None, guard)
+    return jax.tree.map(optax.safe_increment, _with_fields(state, dict.fromkeys(stage.fields)))
+
+
+def _with_fields(state: Any, fields: dict[str, Any]) -> Any:
+    return state._replace(**fields) if fields else state
+
+
+def _counts(stages: tuple[Stage, ...], states: list[Any]) -> list[Array | None]:
+    """The count that each stage goes by, which is the first leaf of its state, if any."""
+    counts: list[Array | None] = []
+    for stage, state in zip(stages, states, strict=True):
+        counts.append(next(iter(jax.tree.leaves(state)), None) if stage.has_state else counts[-1])
+    return counts
 
 
 def _check_storage(stage: Stage, state: dict[str, Array], g: Array, path: Any) -> None:
@@ -132,7 +141,7 @@ def step(
 ) -> tuple[Any, list[Any], bool]:
     """The updates, the stages' new states, and whether rounding had to go without params."""
     layout, params = Layout(grads), numeric_only(params)
-    blanks, counts = _advance_counts(stages, states)
+    blanks = [_advanced(stage, state, grads) for stage, state in zip(stages, states, strict=True)]
     columns = {
         name: layout.split(getattr(state, name), "the state")
         for stage, state in zip(stages, states, strict=True)
@@ -142,7 +151,7 @@ def step(
     masks = [stage.selection(params) for stage in stages]
     masks = [mask if mask is None else layout.structure.flatten_up_to(mask) for mask in masks]
 
-    leaves, updates = _Step(stages, counts, weight_stream), []
+    leaves, updates = _Step(stages, _counts(stages, blanks), weight_stream), []
     for place, (path, g, weight) in enumerate(
         zip(layout.paths, layout.grads, weights, strict=True)
     ):
@@ -158,9 +167,7 @@ def step(
 
     rebuild = layout.structure.unflatten
     states = [
-        blank._replace(**{name: rebuild(columns[name]) for name in stage.fields})
-        if stage.fields
-        else blank
+        _with_fields(blank, {name: rebuild(columns[name]) for name in stage.fields})
         for stage, blank in zip(stages, blanks, strict=True)
     ]
     return rebuild(updates), states, leaves.lacked_weights

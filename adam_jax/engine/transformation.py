@@ -17,7 +17,7 @@ from adam_jax.stages.base import Stage
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
         return a is b
-    return np.array_equal(a, b) if isinstance(a, np.ndarray | jax.Array) else bool(a == b)
+    return bool(a == b) if callable(a) and callable(b) else np.array_equal(a, b)
 
 
 class _Function:

@@ -30,7 +30,7 @@ SIZES = {
     "logistic": (Size("digits", 20, 3), Size("mnist", 45, 5), Size("mnist", 45, 7)),
     "words": (Size("synthetic-words", 20, 3), Size("imdb", 40, 5), Size("imdb", 160, 7)),
     "mlp": (Size("digits", 4, 3, 768), Size("mnist", 10, 3), Size("mnist", 200, 7)),
-    "cnn": (Size("digits", 3, 3, 256), Size("fashion-mnist", 8, 3, 2560), Size("cifar10", 45, 7)),
+    "cnn": (Size("digits", 4, 3, 256), Size("fashion-mnist", 8, 3, 2560), Size("cifar10", 45, 7)),
     "vae": (Size("digits", 10, 3, 512), Size("mnist", 20, 5, 7680), Size("mnist", 100, 9)),
     "regret": (Size("", 10_000, 3), Size("", 100_000, 5), Size("", 1_000_000, 7)),
 }

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 COLOURS = {
@@ -18,7 +20,10 @@ COLOURS = {
     "RMSProp": "#CC79A7",
     "SGD": "#000000",
     "Nesterov SGD": "#E69F00",
+    "∝ 1/√T": "#777777",
 }
+# These often lie on top of Adam, which would otherwise be hidden.
+_DASHES = {"Adamax": "--", "AMSGrad": "-.", "∝ 1/√T": ":"}
 
 
 class Line(TypedDict):
@@ -41,6 +46,17 @@ def _legend_entry(name: str, line: Line) -> str:
     return name + (" (× diverged)" if None in line["values"] else "")
 
 
+def _plain_ticks(axes: Axes, x: np.ndarray) -> None:
+    if x.dtype.kind == "i" and axes.get_xscale() == "linear":
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+    low, high = axes.get_ylim()
+    if axes.get_yscale() == "log" and high < 100 * low:
+        few = ticker.MaxNLocator(6) if high < 6 * low else ticker.LogLocator(subs=(1, 2, 5))
+        axes.yaxis.set(
+            major_locator=few, major_formatter="{x:g}", minor_locator=ticker.NullLocator()
+        )
+
+
 def draw(panels: Sequence[Panel], path: Path | None = None) -> Figure:
     columns = 3 if len(panels) > 4 else min(len(panels), 2)
     rows = math.ceil(len(panels) / columns)
@@ -50,13 +66,14 @@ def draw(panels: Sequence[Panel], path: Path | None = None) -> Figure:
         for name, line in panel["lines"].items():
             values = np.array(line["values"], float)
             (drawn,) = axes.plot(
-                x, values, color=COLOURS.get(name), label=_legend_entry(name, line),
+                x, values, color=COLOURS.get(name), linestyle=_DASHES.get(name, "-"), label=_legend_entry(name, line),
                 marker="o" if len(x) <= 12 else None, markersize=4,
             )  # fmt: skip
             lost = x[np.isnan(values)]
             top = {"transform": axes.get_xaxis_transform(), "color": drawn.get_color()}
             axes.plot(lost, np.full(len(lost), 0.97), "x", **top)
         axes.set(**panel["axes"])
+        _plain_ticks(axes, x)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(fontsize=9)

@@ -19,8 +19,8 @@ from adam_jax.paper.training import MakeOptimizer
 # best in hindsight for a series of targets.
 PROBLEMS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "linear": (lambda x, z: x * z, lambda z: -np.sign(z.sum(0))),
-    "absolute": (lambda x, z: abs(x - z), lambda z: np.median(z, 0)),
-    "quadratic": (lambda x, z: (x - z) ** 2, lambda z: z.mean(0)),
+    "absolute": (lambda x, z: abs(x - z), lambda z: np.median(z, 0).clip(-1, 1)),
+    "quadratic": (lambda x, z: (x - z) ** 2, lambda z: z.mean(0).clip(-1, 1)),
 }
 _COORDINATES = 100
 
@@ -71,7 +71,7 @@ def _regret_panel(name: str, targets: np.ndarray, grid: int) -> Panel:
         line = lines[label] = best_line(functools.partial(run, optimizer), 0.316, grid)
         regrets = np.array(line["values"], float)
         line["slope"] = float(np.polyfit(np.log(horizons[late]), np.log(regrets[late]), 1)[0])
-    bound = 3 * regrets[-1] * np.sqrt(horizons[-1] / horizons)
+    bound = 2 * regrets[0] * np.sqrt(horizons[0] / horizons)
     lines["∝ 1/√T"] = {"values": as_curve(bound), "slope": -0.5}
     axes = {"title": f"Online {name} loss", "xlabel": "steps T", "ylabel": "R(T)/T per coordinate"}
     return Panel(x=horizons.tolist(), lines=lines, axes={**axes, "xscale": "log", "yscale": "log"})
@@ -99,7 +99,9 @@ def _forgetful(make: Callable[..., Any], b2: float, rate: Any) -> optax.Gradient
 
 
 def panels(steps: int, grid: int, seed: int) -> Iterator[Panel]:
-    targets = np.random.default_rng(seed % 2**32).uniform(-1, 1, (steps, _COORDINATES))
+    # Means of every size, so that at each horizon some coordinates are still hard to call.
+    means = np.geomspace(1e-3, 0.5, _COORDINATES) * (-1) ** np.arange(_COORDINATES)
+    targets = means + np.random.default_rng(seed % 2**32).uniform(-1, 1, (steps, _COORDINATES))
     for name in PROBLEMS:
         yield _regret_panel(name, targets, grid)
     yield _counterexample_panel()

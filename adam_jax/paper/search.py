@@ -47,7 +47,7 @@ def best_line(run: Run, centre: float, size: int) -> Line:
     """The curve that ends lowest, on a grid of half decades widened until that is inside it."""
 
     def rate(index: int) -> float:
-        return float(f"{centre * 10 ** (index / 2):.3g}")
+        return float(f"{10 ** ((round(2 * math.log10(centre)) + index) / 2):.3g}")
 
     def score(index: int) -> float:
         final = curves[index][-1]

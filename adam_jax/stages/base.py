@@ -31,6 +31,11 @@ def scaled(x: Array, factor: Number) -> Array:
     return x * jnp.asarray(factor).astype(x.dtype)
 
 
+def nan_unless_finite(x: Array) -> Array:
+    """Zero, for adding: it keeps an infinite gradient in sight."""
+    return scaled(x, 0)
+
+
 def zero_count() -> Array:
     return jnp.zeros([], jnp.int32)
 

@@ -6,8 +6,15 @@ import optax
 from jax import Array
 
 from adam_jax.hyperparameters import Number
-from adam_jax.stages.base import Leaf, Rule, Stage, scaled, static
+from adam_jax.stages.base import Leaf, Rule, Stage, nan_unless_finite, scaled, static
 from adam_jax.storage.formats import Arrays
+
+
+class NoMomentum(Stage):
+    """Plain gradient descent, in which an infinite gradient gives NaN as it does elsewhere."""
+
+    def rule(self, step: Array) -> Rule:
+        return Rule(lambda g, leaf: g + nan_unless_finite(g))
 
 
 class Momentum(Stage):

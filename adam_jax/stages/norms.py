@@ -1,17 +1,27 @@
 """Adam with the L2 norm of past gradients replaced by their L∞ or Lp norm."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from adam_jax.hyperparameters import Number
-from adam_jax.stages.base import Leaf, Rule
+from adam_jax.stages.base import Leaf, Rule, scaled
 from adam_jax.stages.moments import TwoMoments
 from adam_jax.storage.formats import Arrays
 
 
+@jax.custom_jvp
 def _over(x: Array, norm: Array) -> Array:
     """x / norm, where a zero norm means that x is zero too."""
     return x / jnp.where(norm == 0, 1, norm).astype(x.dtype)
+
+
+@_over.defjvp
+def _over_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+    # JAX's own rule squares the norm, which can underflow.
+    ratio = _over(*primals)
+    divisor = jnp.where(primals[1] == 0, 1, primals[1]).astype(ratio.dtype)
+    return ratio, (tangents[0] - scaled(ratio, tangents[1])) / divisor
 
 
 class InfinityNorm(TwoMoments):
@@ -41,8 +51,7 @@ class LpNorm(TwoMoments):
         def accumulate(g: Array, mu: Array, norm: Array) -> Arrays:
             terms = self.b2.fade(norm.real), abs(g) * weight
             larger, smaller = jnp.maximum(*terms), jnp.minimum(*terms)
-            growth = jnp.expm1(jnp.log1p(_over(smaller, larger) ** self.p) * root)
-            return self.b1.average(mu, g), larger + larger * growth
+            return self.b1.average(mu, g), larger * (1 + _over(smaller, larger) ** self.p) ** root
 
         def emit(g: Array, mu: Array, norm: Array, leaf: Leaf) -> Array:
             return _over(mu, norm.real * unbias + self.eps)

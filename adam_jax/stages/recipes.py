@@ -43,9 +43,7 @@ def lp_norm(p: Number, b1: Number, b2: Number, eps: Number) -> LpNorm:
     return LpNorm(Decay.of("b1", b1), Decay.of("b2", b2), checked("eps", eps), p)
 
 
-def momentum(gamma: Number | None, nesterov: bool, dtype: Any = None) -> Stage:
-    if gamma is None:
-        return Stage()
+def momentum(gamma: Number, nesterov: bool, dtype: Any = None) -> Stage:
     gamma = checked_decay("momentum", gamma, "[0, 1]")
     return Momentum(gamma, nesterov=bool(nesterov), format=choose_format(first_dtype=dtype))
 

@@ -8,6 +8,7 @@ import optax
 
 from adam_jax.hyperparameters import Number, checked
 from adam_jax.stages.base import Rule, Stage, scaled, static
+from adam_jax.storage.formats import CONVERT_HINT
 
 
 class _Scheduled(Stage):
@@ -16,8 +17,10 @@ class _Scheduled(Stage):
     def prepare(self, state: Any, params: Any) -> Self:
         if not callable(self.value):
             return self
-        (count,) = jax.tree.leaves(state)
-        return dataclasses.replace(self, value=self.value(count))
+        counts = jax.tree.leaves(state)
+        if not counts:
+            raise TypeError(f"The state has no count for a schedule to follow. {CONVERT_HINT}")
+        return dataclasses.replace(self, value=self.value(counts[0]))
 
 
 class LearningRate(_Scheduled):

@@ -52,7 +52,9 @@ def encode_8bit(mu: jax.Array, nu: jax.Array, noise: Any, power: int) -> jax.Arr
     # Adding 16 puts the even notches in one octave, where a float's bits count evenly too.
     even = bits_of(sixteenths + 16) - _bits_of_two_to(4)
     by_octave = (bits_of(sixteenths) >> 2) + ((16 << 19) - (_bits_of_two_to(4) >> 2))
-    notch = jnp.minimum(drop_bits(jnp.where(sixteenths < 16, even, by_octave), 19, noise[0]), 31)
+    # Evenly spread noise would cut short the tail of a fading mu, so it is scrambled.
+    scrambled = jnp.multiply(noise[0], noise[0] << 1 | 1)
+    notch = jnp.minimum(drop_bits(jnp.where(sixteenths < 16, even, by_octave), 19, scrambled), 31)
     high = (
         jnp.where(jnp.isnan(sixteenths + nu), _NAN_LEVEL, level) << 5 | bits_of(mu) >> 16 & 0x8000
     )

@@ -18,6 +18,7 @@ from adam_jax.storage.formats import (
 )
 from adam_jax.storage.rounding import HALF
 
+_MOMENTS = ("mu", "nu")
 _MOMENT_STATES = (optax.ScaleByAdamState, *PACKED_BY_STATE_TYPE)
 _RATE_STATES = (optax.EmptyState, optax.ScaleByScheduleState)
 
@@ -82,11 +83,14 @@ def _convert_moments(path: Any, like: Any, old: Any) -> Any:
             mu, nu = _shrink_to_fit(mu.astype(jnp.float32), nu.astype(jnp.float32), target)
         return target.store((mu, nu), (new, new), [HALF, HALF])[position]
 
-    fields = [
-        jax.tree.map_with_path(functools.partial(convert_leaf, position), tree, *old[1:])
-        for position, tree in enumerate(like[1:])
-    ]
-    return type(like)(old.count, *fields)
+    trees = [getattr(old, name) for name in source.fields(_MOMENTS)]
+    fields = {
+        name: jax.tree.map_with_path(
+            functools.partial(convert_leaf, position), getattr(like, name), *trees
+        )
+        for position, name in enumerate(target.fields(_MOMENTS))
+    }
+    return target.blank(optax.ScaleByAdamState(old.count, None, None))._replace(**fields)
 
 
 def _shrink_to_fit(mu: jax.Array, nu: jax.Array, target: Packed) -> tuple[jax.Array, jax.Array]:

@@ -73,10 +73,10 @@ class Packed:
     largest_gradient: float = math.inf
 
     def blank(self, state: Any) -> Any:
-        return self.state_type(state.count, None)
+        return self.state_type(state.count, None, jnp.zeros([], jnp.float32))
 
     def fields(self, moments: tuple[str, ...]) -> tuple[str, ...]:
-        return self.state_type._fields[1:]
+        return self.state_type._fields[1:2]
 
     def dtype(self, position: int, weight_dtype: np.dtype) -> np.dtype:
         if is_complex(weight_dtype):
@@ -94,7 +94,7 @@ class Packed:
         return np.dtype(bool if stored[0].dtype == bool else jnp.bfloat16)
 
     def load(self, stored: Arrays) -> Arrays:
-        return self.decode(_refuse_derivative(stored[0]), self.power)
+        return self.decode(stored[0], self.power)
 
     def store(self, moments: Arrays, like: Arrays, noise: Sequence[Any]) -> Arrays:
         mu, nu = (jax.lax.stop_gradient(moment).astype(jnp.float32) for moment in moments)
@@ -104,44 +104,23 @@ class Packed:
 Format: TypeAlias = Separate | Packed
 
 
-@jax.custom_jvp
-def mark_dependence(word: jax.Array, *sources: jax.Array) -> jax.Array:
-    """Lets the next step's `_refuse_derivative` see that `word` came from `sources`."""
-    return word
-
-
-@mark_dependence.defjvp
-def _mark_dependence_jvp(primals: Any, tangents: Any) -> Any:
-    return mark_dependence(*primals), np.zeros(primals[0].shape, jax.dtypes.float0)
-
-
-@jax.custom_jvp
-def _refuse_derivative(word: jax.Array) -> jax.Array:
-    return word
-
-
-@_refuse_derivative.defjvp
-def _refuse_derivative_jvp(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "Cannot differentiate across steps through packed optimizer state, as integers carry "
-        'no derivative. Use state_format="auto" or "float32".'
-    )
-
-
 # Each layout has a field name of its own, so that a checkpoint of another cannot be restored.
 class Moments16BitState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     mu_nu_16bit: Any
+    derivative_guard: jax.Array
 
 
 class Moments8BitState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     mu_nu_8bit: Any
+    derivative_guard: jax.Array
 
 
 class InfinityNorm8BitState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     mu_norm_8bit: Any
+    derivative_guard: jax.Array
 
 
 _packed_8bit = functools.partial(

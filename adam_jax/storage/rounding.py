@@ -8,7 +8,7 @@ import numpy as np
 
 from adam_jax.storage.dtypes import bits_of, from_bits
 
-HALF = np.uint32(1 << 31)  # As noise, this rounds to nearest.
+HALF = np.array(1 << 31, np.uint32)  # As noise, this rounds to nearest.
 
 
 @jax.custom_jvp

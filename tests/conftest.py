@@ -1,0 +1,22 @@
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def nnx():
+    try:
+        from flax import nnx
+    except (ImportError, AttributeError, TypeError) as error:
+        pytest.skip(f"flax.nnx does not import on jax {jax.__version__}: {error!r}")
+    return nnx

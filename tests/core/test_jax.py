@@ -1,0 +1,137 @@
+"""The optimizers under JAX's transformations, and what XLA makes of them."""
+
+import functools
+import pickle
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import adam_jax
+from tests import reference
+from tests.helpers import FORMATS, OPTIMIZERS, adam_chain, noisy, relative_error, run, step
+
+
+def test_vmap_over_hyperparameters():
+    grads, settings = noisy(20), np.float32([[1e-3, 0.9, 0.99, 1e-8], [0.5, 0.0, 0.5, 1e-2]])
+    for make in (adam_jax.adam, lambda rate, b1, b2, eps: adam_chain(rate, b1, b2, eps=eps)):
+        swept = jax.vmap(lambda row, make=make: run(make(*row), grads)[0])(settings)
+        for actual, (rate, *rest) in zip(swept, settings.astype(float), strict=True):
+            assert relative_error(actual, -rate * reference.adam(grads, *rest)) < 3e-6
+
+
+@pytest.mark.parametrize("state_format", FORMATS)
+def test_vmap_gives_each_run_the_bits_it_has_alone(state_format):
+    grads = jnp.asarray(noisy(6, 2048), jnp.bfloat16).reshape(2, 3, -1)
+    tx = adam_jax.adam(0.5, state_format=state_format)
+    together = jax.vmap(lambda grads: run(tx, grads))(grads)
+    chex.assert_trees_all_equal(jax.tree.map(lambda x: x[1], together), run(tx, grads[1]))
+
+
+@pytest.mark.parametrize("point", [(0.1, 0.9, 0.99, 1e-3), (0.1, 0.0, 0.5, 1e-3)])
+def test_derivatives_by_hyperparameters(point, x64):
+    grads, point = noisy(5, 4, dtype=np.float64), np.array(point)
+
+    def expected(point):
+        return -point[0] * reference.adam(grads, *point[1:]).sum()
+
+    actual = jax.grad(lambda point: run(adam_jax.adam(*point), grads)[1].sum())(point)
+    slopes = [(expected(point + h) - expected(point - h)) / 2e-6 for h in 1e-6 * np.eye(4)]
+    np.testing.assert_allclose(actual, slopes, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_lowers_for_every_platform(name):
+    tx = OPTIMIZERS[name](0.1)
+    params = [jnp.ones((8, 128), dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16)]
+    arguments = params, tx.init(params), params
+    exported = jax.export.export(jax.jit(tx.update), platforms=["cpu", "cuda", "tpu"])(*arguments)
+    chex.assert_trees_all_equal(exported.call(*arguments), jax.jit(tx.update)(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "chain"])
+def test_a_donated_step_has_no_temporary_as_large_as_a_weight(name, dtype):
+    tx = {**OPTIMIZERS, "chain": adam_chain}[name](0.1)
+    if name == "lp_adam" or (name in ("amsgrad", "centered") and dtype == jnp.bfloat16):
+        pytest.skip("XLA keeps one intermediate result here; see docs/performance.md")
+    params = jax.ShapeDtypeStruct((256, 512), dtype)
+    donated = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
+    compiled = donated.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < params.size // 8
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_traces_once_though_rebuilt_or_pickled(name):
+    chex.clear_trace_counter()
+    once = jax.jit(chex.assert_max_traces(step, n=1), static_argnums=0)
+    tx, params = OPTIMIZERS[name](0.1), jnp.ones(3)
+    state = tx.init(params)
+    for same in (tx, OPTIMIZERS[name](0.1), pickle.loads(pickle.dumps(tx))):
+        params, state = once(same, params, state, params)
+    assert (params < 0.8).all()
+
+
+def test_eager_calls_do_not_compile_again_for_new_numbers(caplog):
+    params, injected = (
+        jnp.ones(7),
+        optax.inject_hyperparams(adam_jax.adamw)(lambda t: 0.1 / (t + 1)),
+    )
+    state = injected.init(params)
+    for attempt in range(3):
+        with jax.log_compiles(attempt > 0):
+            _, state = injected.update(params, state, params)
+            adam_jax.adamw(0.1 * attempt, 0.3 * attempt).update(params, state.inner_state, params)
+    assert "Compiling" not in caplog.text
+    with jax.log_compiles():
+        adam_jax.adamw(0.1, nesterov=True).update(params, state.inner_state, params)
+    assert "Compiling" in caplog.text
+
+
+def test_equality_follows_the_arguments():
+    schedule = optax.constant_schedule(0.1)
+
+    def distinct():
+        return [
+            adam_jax.adam(0.1),
+            adam_jax.adam(0.2),
+            adam_jax.adam(schedule),
+            adam_jax.nadam(0.1),
+            adam_jax.adamax(0.1),
+            adam_jax.adam(0.1, round_updates=False),
+            adam_jax.adam(0.1, state_format="8bit"),
+            adam_jax.adam(0.1, mu_dtype=jnp.bfloat16),
+            adam_jax.adam(np.array([0.1, 0.2])),
+            adam_jax.adamw(0.1, mask={"a": True}),
+            adam_jax.adamw(0.1, mask={"a": False}),
+            adam_jax.bias_correction(0.9, None),
+        ]
+
+    equal = [[a == b for a in distinct()] for b in distinct()]
+    np.testing.assert_array_equal(equal, np.eye(len(equal)))
+    assert list(map(hash, distinct())) == list(map(hash, distinct()))
+
+
+def test_schedules_and_masks_may_be_plain_python():
+    tx = adam_jax.adamw(
+        lambda count: 1.0 if count < 1 else 0.0,
+        weight_decay=0.5,
+        mask=lambda params: [float(weight) > 0 for weight in params],
+    )
+    params, state = [1.0, -1.0], tx.init([1.0, -1.0])
+    for _ in range(2):
+        params, state = step(tx, params, state, [0.0, 0.0])
+    assert params == [0.5, -1.0]
+
+
+def test_importing_touches_no_device_and_no_flax():
+    program = (
+        "import sys, jax; jax.config.update('jax_platforms', 'no_such_platform');"
+        "import adam_jax; adam_jax.adamw(1e-3); assert 'flax' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

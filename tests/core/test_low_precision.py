@@ -1,0 +1,226 @@
+"""bfloat16 and float16, with default settings."""
+
+import warnings
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import adam_jax
+from adam_jax.storage.rounding import round_moment
+from tests import reference
+from tests.helpers import (
+    FORMATS,
+    OPTIMIZERS,
+    adam_chain,
+    mean,
+    noisy,
+    relative_error,
+    run,
+    types,
+    updates_of,
+)
+
+NARROW = [jnp.bfloat16, jnp.float16]
+
+
+def ones(*shape, dtype=jnp.bfloat16):
+    return jnp.ones((*shape, 1024), dtype)
+
+
+@pytest.mark.parametrize("make", [adam_jax.adam, adam_jax.adamax, adam_jax.amsgrad, adam_chain])
+def test_float16_gradients(make):
+    updates = updates_of(make(1e-3), jnp.float16([[1e-3, 4e-3, 300]]), jnp.ones(3))
+    np.testing.assert_allclose(updates, -1e-3, rtol=1e-4)
+
+
+def test_float16_weights():
+    grads = jnp.float16([0, 1e-3, 300])[:, None] * ones(1, 3, dtype=jnp.float16)
+    updates, _, state = run(adam_jax.adam(1e-3), grads, ones(3, dtype=jnp.float16))
+    np.testing.assert_allclose([mean(row) for row in updates[0]], [0, -1e-3, -1e-3], rtol=3e-3)
+    assert state[0].mu.dtype == state[0].nu.dtype == jnp.float32
+
+
+@pytest.mark.parametrize("name", ["adam", "adamax"])
+def test_bfloat16_moments_do_not_stick(name):
+    series = np.repeat([1, 2.0**-7], [1000, 5000])
+    tx = getattr(adam_jax, name)(1e-3, round_updates=False)
+    updates, _, state = run(tx, ones(6000, dtype="f") * series[:, None], ones())
+    np.testing.assert_allclose(
+        mean(updates[-1]), -1e-3 * getattr(reference, name)(series)[-1], 0.03
+    )
+    assert state[0].mu.dtype == state[0].nu.dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "centered"])
+def test_small_steps_add_up(name, dtype):
+    tx = OPTIMIZERS[name](1e-4 if name == "momentum" or dtype == jnp.float16 else 1e-3)
+    expected = mean(run(tx, ones(100, dtype="f"), ones(dtype="f"))[1])
+    actual = mean(run(tx, ones(100, dtype=dtype), ones(dtype=dtype))[1])
+    assert abs(actual - expected) < 0.02 * (1 - expected)
+
+
+def test_weight_decay_is_kept():
+    _, weights, _ = run(adam_jax.adamw(1e-3, weight_decay=0.1), 0 * ones(1000), ones())
+    np.testing.assert_allclose(mean(weights), (1 - 1e-4) ** 1000, rtol=1e-3)
+
+
+def test_rounding_can_be_turned_off():
+    assert mean(run(adam_jax.adam(1e-3, round_updates=False), ones(100), ones())[1]) == 1
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        adam_jax.adam(1e-3),
+        optax.chain(adam_chain(1e-3), adam_jax.round_stochastically()),
+        optax.chain(adam_jax.adam(2e-3), optax.scale(0.5), adam_jax.round_stochastically()),
+        optax.chain(adam_jax.sgd(2e-3), optax.scale(0.5), adam_jax.round_stochastically()),
+        optax.chain(adam_jax.adam(1e-3), adam_jax.round_stochastically()),
+    ],
+)
+def test_rounding_at_the_end_of_a_chain(tx):
+    np.testing.assert_allclose(mean(run(tx, ones(100), ones())[1]), 0.9, rtol=3e-3)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda adam: optax.chain(adam(2e-3), optax.contrib.reduce_on_plateau(0.5, patience=20)),
+        lambda adam: optax.contrib.schedule_free(adam(1e-3, b1=0.0), 1e-3, state_dtype=jnp.float32),
+    ],
+)
+def test_rounding_after_a_wrapper(wrap):
+    def final_weight(tx, weights):
+        update, state = jax.jit(tx.update), tx.init(weights)
+        for _ in range(100):
+            updates, state = update(jnp.ones_like(weights), state, weights, value=1.0)
+            weights = optax.apply_updates(weights, updates)
+        return mean(weights)
+
+    expected = final_weight(wrap(optax.adam), ones(dtype="f"))
+    actual = final_weight(optax.chain(wrap(adam_jax.adam), adam_jax.round_stochastically()), ones())
+    assert expected < 0.97
+    np.testing.assert_allclose(actual, expected, rtol=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("make", "expected", "options"),
+    [
+        (adam_jax.adam, reference.adam, {}),
+        (adam_jax.adamax, reference.adamax, {}),
+        (adam_jax.amsgrad, reference.amsgrad, {}),
+        (adam_jax.lp_adam, reference.lp_adam, {"p": 3}),
+        (adam_jax.rmsprop, reference.rmsprop, {"centered": True}),
+        (adam_jax.sgd, reference.sgd, {"momentum": 0.9}),
+    ],
+)
+def test_bfloat16_state_against_the_reference(make, expected, options):
+    grads = jnp.bfloat16(noisy(1000, 256))
+    actual = updates_of(make(1.0, round_updates=False, **options), grads)
+    assert relative_error(actual, -expected(np.float64(grads), **options)) < 0.025
+
+
+def test_centered_rmsprop_does_not_mistake_rounding_for_a_tiny_variance():
+    grads = jnp.bfloat16(noisy(300, 256, mean=10.0))
+    actual = updates_of(adam_jax.rmsprop(1.0, centered=True, round_updates=False), grads)
+    assert abs(actual).max() <= abs(reference.rmsprop(np.float64(grads), centered=True)).max()
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_a_narrow_mu_does_not_stick(dtype):
+    _, _, state = run(adam_jax.adam(1e-3, b1=0.9999, mu_dtype=dtype), ones(5000, dtype="f"))
+    assert state[0].mu.dtype == dtype
+    np.testing.assert_allclose(mean(state[0].mu), 1 - 0.9999**5000, rtol=3e-3)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_float32_gradients_leave_the_types_alone(name):
+    tx, grads = OPTIMIZERS[name](0.1), ones(dtype="f")
+    state = tx.init(ones())
+    assert types(tx.update(grads, state, ones())) == types((grads, state))
+
+
+def test_inject_hyperparams_in_16_bits():
+    with pytest.raises(ValueError, match=r"hyperparam_dtype=jnp\.float32"):
+        optax.inject_hyperparams(adam_jax.adam)(1e-3).init(ones())
+    tx = optax.inject_hyperparams(adam_jax.adam, hyperparam_dtype=jnp.float32)(1e-3)
+    np.testing.assert_allclose(mean(run(tx, ones(100), ones())[1]), 0.9, rtol=3e-3)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_warns_once_without_params(dtype):
+    weights = ones(dtype=dtype)
+    for tx, expected in [
+        (adam_jax.adam(0.1), 1),
+        (adam_jax.sgd(0.1), 1),
+        (adam_jax.adam(0.1, round_updates=False), 0),
+        (adam_jax.scale_by_adam(), 0),
+    ]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(3):
+                tx.update(weights, tx.init(weights))
+        assert ["update(grads, state, params)" in str(w.message) for w in caught] == [
+            True
+        ] * expected
+
+
+@pytest.mark.parametrize("dtype", [*NARROW, jnp.float8_e4m3fn])
+def test_rounding_picks_a_neighbour_without_bias(dtype):
+    info = jnp.finfo(dtype)
+    values = np.float32([0, 1, 1.0001, -3.14159, float(info.max) * 0.999])
+    if dtype != jnp.bfloat16:
+        values = np.append(values, np.float32([0.3, -2.7]) * float(info.smallest_subnormal))
+    noise = np.arange(0, 2**32, 2**20, dtype=np.uint32)[:, None]
+    rounded = np.float64(round_moment(jnp.tile(values, (len(noise), 1)), dtype, noise))
+    spacing = np.maximum(abs(values) * float(info.eps), float(info.smallest_subnormal))
+    assert (abs(rounded - values) <= spacing).all()
+    assert (abs(rounded.mean(0) - values) <= spacing / 1000).all()
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_rounding_makes_no_infinity_and_hides_no_nan(dtype):
+    largest, tx = float(jnp.finfo(dtype).max), adam_jax.round_stochastically()
+    full_nan = np.uint32(0x7FFFFFFF).view(np.float32)
+    stored = round_moment(jnp.float32([largest * 1.003, full_nan]), dtype, np.uint32(2**32 - 1))
+    np.testing.assert_array_equal(np.float32(stored), [largest, np.nan])
+    weights = jnp.array([[largest], [-np.inf]], dtype) * ones(dtype=dtype)
+    _, new, _ = run(tx, ones(1, 2, dtype=dtype) * (largest / 2**13), weights)
+    chex.assert_trees_all_equal(new, weights)
+
+
+def test_leaves_get_different_noise():
+    first, second = run(adam_jax.sgd(2e-3), [ones(1), ones(1)], [ones(), ones()])[1]
+    assert (first != second).any()
+
+
+@pytest.mark.parametrize("state_format", FORMATS)
+def test_derivatives_match_float32(state_format):
+    def derivatives(state_format, dtype):
+        def total(g, rate):
+            tx, weights = (
+                adam_jax.adamw(rate, eps=0.5, state_format=state_format),
+                ones(dtype=dtype),
+            )
+            return tx.update(g, tx.init(weights), weights)[0].sum()
+
+        return jax.jit(jax.grad(total, (0, 1)))(noisy(1, 1024, mean=1.0)[0], 1e-3)
+
+    actual, expected = derivatives(state_format, jnp.bfloat16), derivatives("auto", jnp.float32)
+    np.testing.assert_allclose(actual[0], expected[0], rtol=1e-4)
+    np.testing.assert_allclose(actual[1], expected[1], rtol=0.01)
+
+
+def test_derivatives_pass_across_steps_through_bfloat16_state():
+    def derivative(dtype):
+        tx, rest = adam_jax.adam(1e-3, eps=0.5), ones(2, dtype="f")
+        return jax.grad(lambda g: run(tx, jnp.vstack([g, rest]), ones(dtype=dtype))[0][-1].sum())(
+            rest[0] / 8
+        )
+
+    np.testing.assert_allclose(derivative(jnp.bfloat16), derivative(jnp.float32), rtol=0.03)

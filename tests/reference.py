@@ -1,0 +1,59 @@
+"""The equations in float64 NumPy. Each maps a series of gradients to a series of steps."""
+
+import numpy as np
+
+
+def average(values, beta, start=0.0):
+    result = np.empty(values.shape, np.result_type(values, np.float64))
+    for t, value in enumerate(values.astype(result.dtype)):
+        start = result[t] = beta * start + (1 - beta) * value
+    return result
+
+
+def correction(beta, like, ahead=0):
+    steps = np.arange(1, len(like) + 1) + ahead
+    return (1 - beta**steps).reshape(-1, *[1] * (like.ndim - 1))
+
+
+def _size(g):
+    return abs(g.astype(np.result_type(g, np.float64)))
+
+
+def adam(
+    g, b1=0.9, b2=0.999, eps=1e-8, eps_root=0.0, nesterov=False, eps_hat=False, bias_correction=True
+):
+    m, v = average(g, b1), average(_size(g) ** 2, b2)
+    c1, c1_next, c2 = correction(b1, g), correction(b1, g, 1), correction(b2, g)
+    if not bias_correction:
+        c1 = c1_next = c2 = 1
+    m_hat = b1 * m / c1_next + (1 - b1) * (g / c1) if nesterov else m / c1
+    if eps_hat:
+        return np.sqrt(c2) * m_hat / (np.sqrt(v + eps_root) + eps)
+    return m_hat / (np.sqrt(v / c2 + eps_root) + eps)
+
+
+def adamax(g, b1=0.9, b2=0.999, eps=1e-8):
+    norms = [0]
+    for size in _size(g):
+        norms.append(np.maximum(b2 * norms[-1], size + eps))
+    return average(g, b1) / correction(b1, g) / np.array(norms[1:])
+
+
+def lp_adam(g, p, b1=0.9, b2=0.999, eps=1e-8):
+    v = average(_size(g) ** p, b2**p) / correction(b2**p, g)
+    return average(g, b1) / correction(b1, g) / (v ** (1 / p) + eps)
+
+
+def amsgrad(g, b1=0.9, b2=0.999, eps=1e-8, raw_max=False):
+    v, c2 = average(_size(g) ** 2, b2), correction(b2, g)
+    v_hat = np.maximum.accumulate(v) / c2 if raw_max else np.maximum.accumulate(v / c2)
+    return average(g, b1) / correction(b1, g) / (np.sqrt(v_hat) + eps)
+
+
+def rmsprop(g, decay=0.9, eps=1e-8, centered=False):
+    v = average(_size(g) ** 2, decay) - centered * abs(average(g, decay)) ** 2
+    return g / np.sqrt(v + eps)
+
+
+def sgd(g, momentum=0.0):
+    return average(g, momentum) / (1 - momentum)
