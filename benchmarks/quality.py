@@ -28,8 +28,12 @@ CONTENDERS = [
 
 @functools.cache
 def optimizer(name: str, steps: int):
+    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 20, steps, 0.1)
+
     def make(rate, b2):
-        schedule = optax.warmup_cosine_decay_schedule(0.0, rate, steps // 20, steps, rate / 10)
+        def schedule(count):
+            return rate * shape(count)
+
         if name == "optax":
             return optax.adamw(schedule, b2=b2, weight_decay=0.01)
         return adam_jax.adamw(schedule, b2=b2, weight_decay=0.01, state_format=name)

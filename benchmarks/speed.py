@@ -115,18 +115,22 @@ def measure(case: Case, rounds: int, bytes_per_second: float) -> list[dict]:
         low, median, high = np.percentile(samples[name], [25, 50, 75])
         # At the least, a step reads the gradients, and reads and writes weights and state.
         least_bytes = 3 * contenders.size_in_bytes(grads) + 2 * contender.state_bytes
-        rows.append({
-            **{key: value for key, value in case._asdict().items() if key != "formats"},
-            "contender": name,
-            "parameters": sum(leaf.size for leaf in jax.tree.leaves(grads)),
-            "seconds": median,
-            "spread": (high - low) / median,
-            "speedup": np.median(np.divide(samples["optax"], samples[name])),
-            "floor_seconds": least_bytes / bytes_per_second if case.interface == "donated" else None,
-            "state_bytes": contender.state_bytes,
-            "temporary_bytes": contender.temporary_bytes,
-            "distance_from_optax": errors[name],
-        })  # fmt: skip
+        rows.append(
+            {
+                **{key: value for key, value in case._asdict().items() if key != "formats"},
+                "contender": name,
+                "parameters": sum(leaf.size for leaf in jax.tree.leaves(grads)),
+                "seconds": median,
+                "spread": (high - low) / median,
+                "speedup": np.median(np.divide(samples["optax"], samples[name])),
+                "floor_seconds": least_bytes / bytes_per_second
+                if case.interface == "donated"
+                else None,
+                "state_bytes": contender.state_bytes,
+                "temporary_bytes": contender.temporary_bytes,
+                "distance_from_optax": errors[name],
+            }
+        )
     return rows
 
 

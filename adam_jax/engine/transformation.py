@@ -30,8 +30,9 @@ class _Function:
     def __eq__(self, other: Any) -> bool:
         if type(other) is not type(self) or self.weight_stream != other.weight_stream:
             return False
-        (ours, our_shape), (theirs, shape) = map(jax.tree.flatten, (self.stages, other.stages))
-        return our_shape == shape and all(map(_same, ours, theirs))
+        ours: Any = jax.tree.flatten(self.stages)
+        theirs: Any = jax.tree.flatten(other.stages)
+        return ours[1] == theirs[1] and all(map(_same, ours[0], theirs[0]))
 
     def __hash__(self) -> int:
         numbers = [leaf for leaf in jax.tree.leaves(self.stages) if isinstance(leaf, float)]

@@ -50,6 +50,7 @@ class Layout:
 
     def __init__(self, grads: Any) -> None:
         check_leaves(grads, "grads")
+        self.structure: Any
         found, self.structure = jax.tree.flatten_with_path(grads, is_leaf=_is_atom)
         self.paths = [path for path, _ in found]
         self.grads = [grad for _, grad in found]

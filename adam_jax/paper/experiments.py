@@ -83,7 +83,7 @@ class Session:
             )
             return [as_curve(curve) for curve in losses.mean(-1).reshape(len(rates), epochs)]
 
-        checksums = [zlib.crc32(np.ascontiguousarray(column)) for column in split]
+        checksums = [zlib.crc32(np.ascontiguousarray(column).data) for column in split]
         description = f"{label} {model} {checksums} {epochs} {self.seed}"
         return remembered(run, self.out / "runs", description, together)
 

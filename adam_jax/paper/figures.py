@@ -66,9 +66,14 @@ def draw(panels: Sequence[Panel], path: Path | None = None) -> Figure:
         for name, line in panel["lines"].items():
             values = np.array(line["values"], float)
             (drawn,) = axes.plot(
-                x, values, color=COLOURS.get(name), linestyle=_DASHES.get(name, "-"), label=_legend_entry(name, line),
-                marker="o" if len(x) <= 12 else None, markersize=4,
-            )  # fmt: skip
+                x,
+                values,
+                color=COLOURS.get(name),
+                linestyle=_DASHES.get(name, "-"),
+                label=_legend_entry(name, line),
+                marker="o" if len(x) <= 12 else None,
+                markersize=4,
+            )
             lost = x[np.isnan(values)]
             top = {"transform": axes.get_xaxis_transform(), "color": drawn.get_color()}
             axes.plot(lost, np.full(len(lost), 0.97), "x", **top)

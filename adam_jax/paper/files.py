@@ -44,7 +44,9 @@ SOURCES = {
     "cifar10": (
         "https://www.cs.toronto.edu/~kriz/",
         {
-            "cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+            "cifar-10-binary.tar.gz": (
+                "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+            )
         },
     ),
     "imdb": (

@@ -23,6 +23,11 @@ PROBLEMS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "quadratic": (lambda x, z: (x - z) ** 2, lambda z: z.mean(0).clip(-1, 1)),
 }
 _COORDINATES = 100
+_FAMILY: dict[str, MakeOptimizer] = {
+    "Adam": adam_jax.adam,
+    "Adamax": adam_jax.adamax,
+    "AMSGrad": functools.partial(adam_jax.amsgrad, raw_max=True),
+}
 
 
 def inverse_root(rate: Any) -> optax.Schedule:
@@ -59,12 +64,8 @@ def _regret_panel(name: str, targets: np.ndarray, grid: int) -> Panel:
         totals = (loss(points, targets).sum(1).cumsum()[horizons - 1] for points in played)
         return [as_curve((total - least) / horizons / _COORDINATES) for total in totals]
 
-    optimizers = {
-        "Adam": _as_in_theorem(adam_jax.adam),
-        "Adamax": _as_in_theorem(adam_jax.adamax),
-        "AMSGrad": _as_in_theorem(functools.partial(adam_jax.amsgrad, raw_max=True)),
-        "AdaGrad": optax.adagrad,
-    }
+    optimizers = {label: _as_in_theorem(make) for label, make in _FAMILY.items()}
+    optimizers["AdaGrad"] = optax.adagrad
     lines: dict[str, Line] = {}
     late = horizons >= len(targets) / 100
     for label, optimizer in tqdm(optimizers.items(), f"regret, {name} loss", leave=False):
@@ -82,11 +83,7 @@ def _counterexample_panel(steps: int = 30_000, spike: float = 3.0) -> Panel:
     slopes = np.where(np.arange(steps) % 3 == 0, spike, -1.0)
     shown = np.linspace(0, steps - 3, 100).astype(int) // 3 * 3
     lines: dict[str, Line] = {}
-    for label, make in {
-        "Adam": adam_jax.adam,
-        "Adamax": adam_jax.adamax,
-        "AMSGrad": functools.partial(adam_jax.amsgrad, raw_max=True),
-    }.items():
+    for label, make in _FAMILY.items():
         optimizer = functools.partial(_forgetful, make, 1 / (1 + spike**2))
         points = np.asarray(play(PROBLEMS["linear"][0], optimizer, 0.5, slopes))
         lines[label] = {"values": as_curve(points[shown]), "learning_rate": 0.5}

@@ -13,7 +13,7 @@ from adam_jax.hyperparameters import Number, checked_decay
 from adam_jax.storage.formats import Arrays, Format, Separate
 
 
-def static(*, default: Any = dataclasses.MISSING, kw_only: bool = True) -> Any:
+def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
     """Marks a field that selects code. The others are numbers, and may be traced."""
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 
@@ -82,7 +82,7 @@ class Rule(NamedTuple):
 class Stage(Record):
     """Hyperparameters, a description of the state, and the rule. This one does nothing."""
 
-    format: Format = static(default=Separate())
+    format: Format = static(default=Separate(), kw_only=True)
 
     # The highest power of the gradient in the moments. Gradients are limited so that it
     # cannot overflow, unless this is None.

@@ -17,7 +17,7 @@ def _over(x: Array, norm: Array) -> Array:
 
 
 @_over.defjvp
-def _over_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+def _over_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     # JAX's own rule squares the norm, which can underflow.
     ratio = _over(*primals)
     divisor = jnp.where(primals[1] == 0, 1, primals[1]).astype(ratio.dtype)
