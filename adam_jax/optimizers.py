@@ -59,9 +59,16 @@ def adam(
             are kept on average. `update` needs `params` for that.
     """
     stage = recipes.moments(
-        b1, b2, eps, eps_root, mu_dtype, state_format,
-        correct=(bias_correction, bias_correction), nesterov=nesterov, eps_hat=eps_hat,
-    )  # fmt: skip
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        state_format,
+        correct=(bias_correction, bias_correction),
+        nesterov=nesterov,
+        eps_hat=eps_hat,
+    )
     rate = LearningRate.of(learning_rate)
     return _optimizer(*recipes.corrected(stage), rate, round_updates=round_updates)
 
@@ -90,9 +97,16 @@ def adamw(
     where they decay, or a function that makes one from them. The rest is as in `adam`.
     """
     stage = recipes.moments(
-        b1, b2, eps, eps_root, mu_dtype, state_format,
-        correct=(bias_correction, bias_correction), nesterov=nesterov, eps_hat=eps_hat,
-    )  # fmt: skip
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        state_format,
+        correct=(bias_correction, bias_correction),
+        nesterov=nesterov,
+        eps_hat=eps_hat,
+    )
     decay, rate = WeightDecay.of(weight_decay, mask), LearningRate.of(learning_rate)
     return _optimizer(*recipes.corrected(stage), decay, rate, round_updates=round_updates)
 
@@ -172,6 +186,7 @@ def amsgrad(
     bias_correction_nu: bool = True,
     *,
     raw_max: bool = False,
+    eps_hat: bool = False,
     round_updates: bool = True,
 ) -> Optimizer:
     """Adam with a denominator that remembers its maximum (Reddi, Kale and Kumar, 2018).
@@ -180,12 +195,20 @@ def amsgrad(
         update = −learning_rate · (m/c1) / (√(v̂ + eps_root) + eps)
 
     With `raw_max`, as in PyTorch, v̂ = max(v̂, v) and it is divided by c2 afterwards.
+    `eps_hat` is as in `adam`.
     `bias_correction_mu=False` sets c1 to 1, and `bias_correction_nu=False` sets c2 to 1.
     """
     stage = recipes.moments(
-        b1, b2, eps, eps_root, mu_dtype,
-        correct=(bias_correction_mu, bias_correction_nu), kind=MaxMoments, raw_max=raw_max,
-    )  # fmt: skip
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        correct=(bias_correction_mu, bias_correction_nu),
+        kind=MaxMoments,
+        raw_max=raw_max,
+        eps_hat=eps_hat,
+    )
     rate = LearningRate.of(learning_rate)
     return _optimizer(*recipes.corrected(stage), rate, round_updates=round_updates)
 

@@ -44,10 +44,14 @@ def lp_adam(g, p, b1=0.9, b2=0.999, eps=1e-8):
     return average(g, b1) / correction(b1, g) / (v ** (1 / p) + eps)
 
 
-def amsgrad(g, b1=0.9, b2=0.999, eps=1e-8, raw_max=False):
+def amsgrad(g, b1=0.9, b2=0.999, eps=1e-8, raw_max=False, eps_hat=False):
     v, c2 = average(_size(g) ** 2, b2), correction(b2, g)
     v_hat = np.maximum.accumulate(v) / c2 if raw_max else np.maximum.accumulate(v / c2)
-    return average(g, b1) / correction(b1, g) / (np.sqrt(v_hat) + eps)
+    return (
+        average(g, b1)
+        / correction(b1, g)
+        / (np.sqrt(v_hat) + (eps / np.sqrt(c2) if eps_hat else eps))
+    )
 
 
 def rmsprop(g, decay=0.9, eps=1e-8, centered=False):

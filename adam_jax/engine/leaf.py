@@ -55,8 +55,7 @@ def _run_stage(
         return exact_output, stage.format.store(exact, old, [None] * len(exact))
     new = advance() if isinstance(stage.format, Packed) else computed_once(advance, old, noise.step)
     # Emitting from the new state lets it overwrite the old one in place.
-    output = straight_through(exact_output, rule.emit(g, *load(new), leaf))
-    return output, new
+    return straight_through(exact_output, rule.emit(g, *load(new), leaf)), new
 
 
 def update_leaf(

@@ -29,7 +29,7 @@ def _initial_array(stage: Stage, position: int, path: Any, weight: Any) -> jax.A
         raise TypeError(f"params{keystr(path)}: {error}") from None
     value = stage.initial(stage.moments[position]) if is_inexact(dtype) else 0
     if isinstance(weight, jax.ShapeDtypeStruct):
-        return jnp.full_like(weight, value, dtype)  # type: ignore[arg-type]
+        return jnp.full_like(weight, value, dtype)
     return _filled_like(weight, value, dtype)
 
 
@@ -43,7 +43,7 @@ def _initial_state(stage: Stage, params: Any) -> Any:
 
 def _is_placeholder(params: Any) -> bool:
     """Whether this is the childless node on which `optax.tree.map_params` calls `init`."""
-    structure = jax.tree.structure(params)
+    structure: Any = jax.tree.structure(params)
     childless = structure.num_nodes == 1 and structure.num_leaves == 0
     return childless and not isinstance(params, Sized | None)
 

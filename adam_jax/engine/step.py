@@ -131,9 +131,8 @@ class _Step:
             output=_common_dtype(*dtypes),
             weight_stream=self.weight_stream if rounds else None,
         )
-        return traced(
-            g, state, weight, *((self.noise_count, np.uint32(place)) if noisy else (None, None))
-        )
+        seeds = (self.noise_count, np.uint32(place)) if noisy else (None, None)
+        return traced(g, state, weight, *seeds)
 
 
 def step(
@@ -152,9 +151,8 @@ def step(
     masks = [mask if mask is None else layout.structure.flatten_up_to(mask) for mask in masks]
 
     leaves, updates = _Step(stages, _counts(stages, blanks), weight_stream), []
-    for place, (path, g, weight) in enumerate(
-        zip(layout.paths, layout.grads, weights, strict=True)
-    ):
+    for place, g in enumerate(layout.grads):
+        path, weight = layout.paths[place], weights[place]
         state = {name: column[place] for name, column in columns.items()}
         if g is None:
             updates.append(leaves.frozen(state, weight))

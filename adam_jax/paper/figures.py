@@ -75,8 +75,8 @@ def draw(panels: Sequence[Panel], path: Path | None = None) -> Figure:
                 markersize=4,
             )
             lost = x[np.isnan(values)]
-            top = {"transform": axes.get_xaxis_transform(), "color": drawn.get_color()}
-            axes.plot(lost, np.full(len(lost), 0.97), "x", **top)
+            top, across = np.full(len(lost), 0.97), axes.get_xaxis_transform()
+            axes.plot(lost, top, "x", color=drawn.get_color(), transform=across)
         axes.set(**panel["axes"])
         _plain_ticks(axes, x)
         axes.grid(alpha=0.25)

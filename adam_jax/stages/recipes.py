@@ -21,7 +21,7 @@ def moments(
     *,
     correct: tuple[bool, bool] = (True, True),
     kind: type[Moments] = Moments,
-    **flags: bool,
+    **flags: Any,
 ) -> Moments:
     return kind(
         Decay.of("b1", b1, correct[0]),
@@ -29,7 +29,7 @@ def moments(
         checked("eps", eps),
         checked("eps_root", eps_root),
         format=choose_format(state_format, mu_dtype),
-        **{name: bool(flag) for name, flag in flags.items()},  # type: ignore[arg-type]
+        **flags,
     )
 
 

@@ -48,6 +48,7 @@ CASES = [
     (lp_chain, reference.lp_adam, {"p": 3}),
     (adam_jax.amsgrad, reference.amsgrad, {}),
     (adam_jax.amsgrad, reference.amsgrad, {"raw_max": True, "b2": 0.9}),
+    (adam_jax.amsgrad, reference.amsgrad, {"raw_max": True, "eps_hat": True}),
     (adam_jax.rmsprop, reference.rmsprop, {}),
     (adam_jax.rmsprop, reference.rmsprop, {"centered": True}),
     (adam_jax.sgd, reference.sgd, {"momentum": 0.9}),
