@@ -53,6 +53,8 @@ def _run_stage(
     exact_output = rule.emit(g, *exact, leaf)
     if not is_lossy(stage, old):
         return exact_output, stage.format.store(exact, old, [None] * len(exact))
+    if any(is_narrow(array.dtype) and array.dtype != jnp.bfloat16 for array in old):
+        return exact_output, advance()  # What is stored may have left the dtype's range.
     new = advance() if isinstance(stage.format, Packed) else computed_once(advance, old, noise.step)
     # Emitting from the new state lets it overwrite the old one in place.
     return straight_through(exact_output, rule.emit(g, *load(new), leaf)), new

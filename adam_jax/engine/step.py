@@ -28,9 +28,18 @@ def _advanced(stage: Stage, state: Any, grads: Any) -> Any:
             f"{type(state).__name__}. Is it of another state_format? {CONVERT_HINT}"
         )
     if isinstance(stage.format, Packed):
-        guard = derivative_guard.passed_on(state.derivative_guard, (grads, stage))
-        return type(state)(optax.safe_increment(state.count), None, guard)
+        count, scale = optax.safe_increment(state.count), state.mu_scale
+        if stage.format.narrow_mu:
+            single = jax.lax.stop_gradient(_numbers_in(stage, scale.dtype))
+            scale = single.typical_mu(count.astype(scale.dtype))
+        return type(state)(
+            count, None, derivative_guard.passed_on(state.mu_scale, scale, (grads, stage))
+        )
     return jax.tree.map(optax.safe_increment, _with_fields(state, dict.fromkeys(stage.fields)))
+
+
+def _numbers_in(stage: Stage, dtype: np.dtype) -> Stage:
+    return jax.tree.map(lambda number: jnp.asarray(number).astype(dtype), stage)
 
 
 def _with_fields(state: Any, fields: dict[str, Any]) -> Any:
@@ -67,18 +76,29 @@ def _common_dtype(*dtypes: np.dtype) -> np.dtype:
 class _Step:
     """Decides how each leaf is treated, and shares one trace among leaves that are alike."""
 
-    def __init__(self, stages: tuple[Stage, ...], counts: list[Any], weight_stream: int | None):
-        self.stages, self.counts, self.weight_stream = stages, counts, weight_stream
+    def __init__(
+        self, stages: tuple[Stage, ...], old: list[Any], new: list[Any], weight_stream: int | None
+    ):
+        self.stages, self.old, self.new, self.weight_stream = stages, old, new, weight_stream
+        self.counts = _counts(stages, new)
         self.holder = next((stage for stage in stages if stage.moments), None)
-        self.noise_count = next((count for count in counts if count is not None), None)
+        self.noise_count = next((count for count in self.counts if count is not None), None)
         self.lacked_weights = False
         self.rules = functools.cache(self._rules)
         self.traced = functools.cache(self._traced)
 
     def _rules(self, real: np.dtype) -> list[tuple[Stage, Rule]]:
-        stages = jax.tree.map(lambda number: jnp.asarray(number).astype(real), self.stages)
-        steps = [jnp.asarray(1 if count is None else count).astype(real) for count in self.counts]
-        return [(stage, stage.rule(step)) for stage, step in zip(stages, steps, strict=True)]
+        rules = []
+        for stage, count, old, new in zip(
+            self.stages, self.counts, self.old, self.new, strict=True
+        ):
+            rule = _numbers_in(stage, real).rule(
+                jnp.asarray(1 if count is None else count).astype(real)
+            )
+            if isinstance(stage.format, Packed) and stage.format.narrow_mu:
+                rule = rule.with_mu_in_units(old.mu_scale, jax.lax.stop_gradient(new.mu_scale))
+            rules.append((stage, rule))
+        return rules
 
     def _traced(
         self, selected: tuple[bool, ...], working: np.dtype, **options: Any
@@ -150,7 +170,7 @@ def step(
     masks = [stage.selection(params) for stage in stages]
     masks = [mask if mask is None else layout.structure.flatten_up_to(mask) for mask in masks]
 
-    leaves, updates = _Step(stages, _counts(stages, blanks), weight_stream), []
+    leaves, updates = _Step(stages, states, blanks, weight_stream), []
     for place, g in enumerate(layout.grads):
         path, weight = layout.paths[place], weights[place]
         state = {name: column[place] for name, column in columns.items()}

@@ -60,7 +60,7 @@ class Layout:
         try:
             parts = self.structure.flatten_up_to(tree)
         except ValueError as error:
-            raise self._mismatch(tree, name, str(error)) from None
+            raise self._mismatch(tree, name, str(error).rstrip(".")) from None
         for grad, part in zip(self.grads, parts, strict=True):
             if grad is not None and not (isinstance(part, jax.Array) and part.shape == grad.shape):
                 raise self._mismatch(tree, name, "their containers differ")

@@ -78,6 +78,16 @@ class Rule(NamedTuple):
     emit: Callable[..., Array]  # (g, *new moments, leaf) -> the next stage's g
     accumulate: Callable[..., Arrays] = lambda g: ()  # (g, *old moments) -> new moments
 
+    def with_mu_in_units(self, old: Array, new: Array) -> "Rule":
+        """The same rule, for a first moment that was held in one unit and will be in another."""
+        per_new = 1 / new
+
+        def accumulate(g: Array, mu: Array, *rest: Array) -> Arrays:
+            mu, *others = self.accumulate(g, scaled(mu, old), *rest)
+            return scaled(mu, per_new), *others
+
+        return Rule(lambda g, mu, *rest: self.emit(g, scaled(mu, new), *rest), accumulate)
+
 
 class Stage(Record):
     """Hyperparameters, a description of the state, and the rule. This one does nothing."""
@@ -109,6 +119,10 @@ class Stage(Record):
     def blank_state(self) -> Any:
         """The initial state, with None for its moments."""
         return optax.EmptyState()
+
+    def typical_mu(self, step: Array) -> Number:
+        """A size that |mu|/√nu is mostly below, and is never seven times as large as."""
+        return 1.0
 
     def initial(self, moment: str) -> Number:
         return 0

@@ -48,6 +48,14 @@ class Moments(TwoMoments):
 
     power = 2
 
+    def typical_mu(self, step: Array) -> Number:
+        # Three deviations of m/√v under pure noise, unless a steady gradient or a lone one
+        # would then be out of range.
+        noise = 3 * jnp.sqrt(self.b1.rate / (2 - self.b1.rate))
+        lone = self.b1.rate / jnp.sqrt(self.b2.rate) / 7
+        c2 = Decay(self.b2.rate).correction(step)
+        return jnp.max(jnp.maximum(jnp.maximum(noise, 1 / 7) / jnp.sqrt(c2), lone))
+
     def rule(self, step: Array) -> Rule:
         c2 = 1.0 if self.eps_hat else self.b2.correction(step)
         divide = over_root(self.b2, step, self.eps * c2**0.5, self.eps_root * c2)

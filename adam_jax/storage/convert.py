@@ -71,12 +71,18 @@ def _convert_moments(path: Any, like: Any, old: Any) -> Any:
     if {type(old), type(like)} == {Moments8BitState, InfinityNorm8BitState}:
         raise ValueError(f"At state{keystr(path)}, one is Adam's and the other Adamax's.")
 
+    if type(old) is type(like) and isinstance(source, Packed):
+        jax.tree.map_with_path(_check_shape, like, old)
+        return old
+
     def convert_leaf(position: int, leaf_path: Any, new: Any, *arrays: Any) -> jax.Array:
         _check_shape((*path, *leaf_path), new, arrays[0])
         stored = tuple(map(jnp.asarray, arrays))
         if not is_inexact(source.likely_weight_dtype(stored)):
             return jnp.zeros_like(stored[0], new.dtype)
         mu, nu = source.load(stored)
+        if isinstance(source, Packed):
+            mu *= old.mu_scale
         if is_complex(mu.dtype) and not is_complex(new.dtype):
             raise ValueError(f"state{keystr((*path, *leaf_path))} is complex, not {new.dtype}.")
         if isinstance(target, Packed):

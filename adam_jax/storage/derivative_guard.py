@@ -1,7 +1,7 @@
 """Turns a derivative across steps through packed state, which would be zero, into an error.
 
-Integers carry no derivative, nor any sign that they should have. So packed state holds one
-float, always 0, that JAX sees as depending on whatever the moments depend on.
+Integers carry no derivative, nor any sign that they should have. So JAX is made to see the one
+float in packed state, `mu_scale`, as depending on whatever the moments depend on.
 """
 
 from typing import Any
@@ -35,6 +35,7 @@ def _refusing_jvp(primals: Any, tangents: Any) -> Any:
     )
 
 
-def passed_on(guard: jax.Array, sources: Any) -> jax.Array:
-    """The guard for the next step. Raises if the previous step is being differentiated."""
-    return _depending_on(_refusing(guard), sources)
+def passed_on(old: jax.Array, new: jax.Array, sources: Any) -> jax.Array:
+    """`new`, marked for the next step. Raises if the step that made `old` is differentiated."""
+    _refusing(old)
+    return _depending_on(new, sources)

@@ -63,7 +63,7 @@ class Separate:
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Both moments in one integer array."""
+    """Both moments in one integer array, with mu in units of the state's `mu_scale`."""
 
     state_type: Any
     word: type
@@ -71,9 +71,10 @@ class Packed:
     decode: Callable[..., codecs.Pair]
     power: int = 2
     largest_gradient: float = math.inf
+    narrow_mu: bool = False  # Whether mu has so little range that `mu_scale` must follow it.
 
     def blank(self, state: Any) -> Any:
-        return self.state_type(state.count, None, jnp.zeros([], jnp.float32))
+        return self.state_type(state.count, None, jnp.ones([], jnp.float32))
 
     def fields(self, moments: tuple[str, ...]) -> tuple[str, ...]:
         return self.state_type._fields[1:2]
@@ -108,19 +109,19 @@ Format: TypeAlias = Separate | Packed
 class Moments16BitState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     mu_nu_16bit: Any
-    derivative_guard: jax.Array
+    mu_scale: jax.Array
 
 
 class Moments8BitState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     mu_nu_8bit: Any
-    derivative_guard: jax.Array
+    mu_scale: jax.Array
 
 
 class InfinityNorm8BitState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     mu_norm_8bit: Any
-    derivative_guard: jax.Array
+    mu_scale: jax.Array
 
 
 _packed_8bit = functools.partial(
@@ -131,7 +132,10 @@ _packed_8bit = functools.partial(
     largest_gradient=codecs.LARGEST_8BIT_GRADIENT,
 )
 _16BIT = Packed(Moments16BitState, np.uint32, codecs.encode_16bit, codecs.decode_16bit)
-_8BIT = {2: _packed_8bit(Moments8BitState), 1: _packed_8bit(InfinityNorm8BitState, power=1)}
+_8BIT = {
+    2: _packed_8bit(Moments8BitState, narrow_mu=True),
+    1: _packed_8bit(InfinityNorm8BitState, power=1),
+}
 PACKED_BY_STATE_TYPE = {packed.state_type: packed for packed in (_16BIT, *_8BIT.values())}
 
 

@@ -55,7 +55,9 @@ def round_moment(x: jax.Array, dtype: Any, noise: Any) -> jax.Array:
     x, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
     if dtype == jnp.bfloat16:
         return straight_through(x, _as_bfloat16(leading_bits(x, 16, noise)))
-    rounded = _onto_grid(jnp.clip(x, -largest, largest), dtype, noise)
+    # Rounded up, a value far below the smallest would make for a huge step.
+    held = jnp.where(abs(x) < float(jnp.finfo(dtype).smallest_subnormal), 0, x)
+    rounded = _onto_grid(jnp.clip(held, -largest, largest), dtype, noise)
     return straight_through(x, rounded.astype(dtype))
 
 

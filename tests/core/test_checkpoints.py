@@ -192,8 +192,10 @@ def test_saved_checkpoints_keep_their_meaning(name):
     saved = serialization.from_bytes(target, contents)
     count, mu, nu = adam_jax.convert_state(saved["packed"], target["optax"])[0]
     assert count == 10
+    _, words, mu_scale = saved["packed"][0]
+    unscaled_mu, exact_nu = _decode_as_documented(name, words["w"])
     np.testing.assert_array_equal(
-        [mu["w"], nu["w"]], _decode_as_documented(name, saved["packed"][0][1]["w"])
+        [mu["w"], nu["w"]], np.float32([unscaled_mu * mu_scale, exact_nu])
     )
     for actual, exact in zip((mu, nu), saved["optax"][0][1:], strict=True):
         assert (

@@ -15,6 +15,7 @@ from tests import reference
 from tests.helpers import (
     FORMATS,
     OPTIMIZERS,
+    adam_bound,
     adam_chain,
     mean,
     noisy,
@@ -138,6 +139,13 @@ def test_a_narrow_mu_does_not_stick(dtype):
     np.testing.assert_allclose(mean(state[0].mu), 1 - 0.9999**5000, rtol=3e-3)
 
 
+def test_steps_stay_bounded_beyond_the_range_of_a_float16_mu():
+    grads = np.float32([1e-9, 1e-7, 1e6, 1e21])[:, None] * np.ones((200, 4, 256), np.float32)
+    updates = updates_of(adam_jax.adam(1.0, eps=0.0, mu_dtype=jnp.float16), grads)
+    np.testing.assert_allclose(updates[0], -1, rtol=1e-5)
+    assert ((updates > -adam_bound()) & (updates < 0)).all()
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_float32_gradients_leave_the_types_alone(name):
     tx, grads = OPTIMIZERS[name](0.1), ones(dtype="f")
@@ -175,7 +183,7 @@ def test_rounding_picks_a_neighbour_without_bias(dtype):
     info = jnp.finfo(dtype)
     values = np.float32([0, 1, 1.0001, -3.14159, float(info.max) * 0.999])
     if dtype != jnp.bfloat16:
-        values = np.append(values, np.float32([0.3, -2.7]) * float(info.smallest_subnormal))
+        values = np.append(values, np.float32([1.3, -2.7]) * float(info.smallest_subnormal))
     noise = np.arange(0, 2**32, 2**20, dtype=np.uint32)[:, None]
     rounded = np.float64(round_moment(jnp.tile(values, (len(noise), 1)), dtype, noise))
     spacing = np.maximum(abs(values) * float(info.eps), float(info.smallest_subnormal))
@@ -205,11 +213,11 @@ def test_derivatives_match_float32(state_format):
         def total(g, rate):
             tx, weights = (
                 adam_jax.adamw(rate, eps=0.5, state_format=state_format),
-                ones(dtype=dtype),
+                jnp.ones_like(g, dtype),
             )
             return tx.update(g, tx.init(weights), weights)[0].sum()
 
-        return jax.jit(jax.grad(total, (0, 1)))(noisy(1, 1024, mean=1.0)[0], 1e-3)
+        return jax.jit(jax.grad(total, (0, 1)))(noisy(1, 16384, mean=1.0)[0], 1e-3)
 
     actual, expected = derivatives(state_format, jnp.bfloat16), derivatives("auto", jnp.float32)
     np.testing.assert_allclose(actual[0], expected[0], rtol=1e-4)

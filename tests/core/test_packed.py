@@ -102,9 +102,20 @@ def test_a_weight_comes_to_rest(state_format, name, b2):
     assert abs(updates[-100:]).max() < 1e-20
 
 
+@pytest.mark.parametrize(("b1", "b2"), [(0.9, 0.999), (0.9, 0.9999), (0.0, 0.9999), (0.99, 0.999)])
+def test_early_steps_and_lone_gradients_have_their_full_size(state_format, b1, b2):
+    late = np.arange(20_001)[:, None] == 20_000
+    for grads in (np.ones((30, 1)), late):
+        actual, expected = both("adam", state_format, grads * np.geomspace(1, 4, 256), b1=b1, b2=b2)
+        np.testing.assert_allclose(
+            actual[-30:].mean(1), expected[-30:].mean(1), TOLERANCE[state_format] / 4
+        )
+
+
 def test_float64_weights(state_format, x64):
-    updates = updates_of(adam_jax.adam(1.0, state_format=state_format), np.float64([[1, 1e300]]))
-    np.testing.assert_allclose(updates, -1, rtol=TOLERANCE[state_format])
+    grads = np.float64([[1], [1e300]]) * np.ones((1, 2, 256))
+    updates = updates_of(adam_jax.adam(1.0, state_format=state_format), grads)
+    np.testing.assert_allclose(updates.mean(-1), -1, rtol=TOLERANCE[state_format] / 4)
 
 
 def _in_a_loop(tx, g):
