@@ -1,6 +1,7 @@
 """Times adam_jax beside Optax, PyTorch's fused AdamW, and the floor that memory sets."""
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
@@ -30,6 +31,7 @@ OTHERS = (
     "sgd",
     "lp_adam",
 )
+PROBE_BYTES = 2**29
 TOLERANCE = {"float32": 1e-3, "16bit": 0.05, "8bit": 0.25}
 
 
@@ -50,7 +52,7 @@ def cases(preset: str) -> list[Case]:
     if preset == "full":
         chosen += [
             Case("1600 leaves", "first call"),
-            Case("400 leaves", "first call", dtype="bfloat16", formats=ALL),
+            Case("100 leaves", "first call", dtype="bfloat16", formats=ALL),
             *(Case(tree, "donated", dtype="bfloat16", formats=ALL) for tree in small),
             *(Case("25M", way, formats=ALL[1:]) for way in ("jit", "scan", "flax")),
             *(Case("25M", way, dtype="bfloat16") for way in ("jit", "scan", "flax")),
@@ -69,15 +71,16 @@ def seconds_per_call(call, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def bandwidth() -> float:
-    """Bytes a second, read plus written, on an array that no cache holds."""
-    arrays, touch = [jnp.zeros(2**27)], jax.jit(jnp.negative, donate_argnums=0)
+@functools.cache
+def _memory_probe():
+    """A call that reads and writes, in place, an array that no cache holds."""
+    arrays, touch = [jnp.zeros(PROBE_BYTES // 4)], jax.jit(jnp.negative, donate_argnums=0)
 
     def call():
         arrays[0] = touch(arrays[0])
         return arrays
 
-    return 2 * arrays[0].nbytes / float(np.median([seconds_per_call(call) for _ in range(21)]))
+    return call
 
 
 def _check_same_step(case: Case, field: dict[str, contenders.Contender]) -> dict[str, float]:
@@ -95,7 +98,7 @@ def _check_same_step(case: Case, field: dict[str, contenders.Contender]) -> dict
     return errors
 
 
-def measure(case: Case, rounds: int, bytes_per_second: float) -> list[dict]:
+def measure(case: Case, rounds: int) -> list[dict]:
     grads = workloads.random_tree(case.tree, case.dtype, seed=1)
     field = {name: contenders.in_jax(case, name, grads) for name in ("optax", *case.formats)}
     if case[1:4] == ("donated", "adamw", "float32") and importlib.util.find_spec("torch"):
@@ -104,11 +107,14 @@ def measure(case: Case, rounds: int, bytes_per_second: float) -> list[dict]:
 
     once = {name: seconds_per_call(contender.call) for name, contender in field.items()}
     rounds = max(3, min(rounds, int(10 / sum(once.values()))))
-    samples = {name: [] for name in field}
+    samples, bandwidths = {name: [] for name in field}, []
     for _ in range(rounds):
         for name, contender in field.items():
             repeats = int(np.clip(0.05 / once[name], 1, 500))
             samples[name].append(seconds_per_call(contender.call, repeats) / contender.steps)
+        # Measured in every round, as on a shared machine it drifts.
+        bandwidths.append(2 * PROBE_BYTES / seconds_per_call(_memory_probe()))
+    bytes_per_second = np.median(bandwidths)
 
     rows = []
     for name, contender in field.items():
@@ -126,6 +132,7 @@ def measure(case: Case, rounds: int, bytes_per_second: float) -> list[dict]:
                 "floor_seconds": least_bytes / bytes_per_second
                 if case.interface == "donated"
                 else None,
+                "bytes_per_second": bytes_per_second,
                 "state_bytes": contender.state_bytes,
                 "temporary_bytes": contender.temporary_bytes,
                 "distance_from_optax": errors[name],
@@ -153,13 +160,12 @@ def main() -> None:
     machine = {
         "device": f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores",
         **{name: metadata.version(name) for name in ("jax", "optax")},
-        "bytes_per_second": bandwidth(),
     }
     rows = []
     options.out.mkdir(parents=True, exist_ok=True)
     print(machine, report.HEADER, sep="\n")
     for case in chosen:
-        new = measure(case, options.rounds, machine["bytes_per_second"])
+        new = measure(case, options.rounds)
         print(*map(report.table_row, new), sep="\n", flush=True)
         rows += new
         (options.out / "speed.json").write_text(

@@ -66,14 +66,14 @@ def update_leaf(
     state: dict[str, Array],
     weight: Any,
     count: Array | None,
-    place: np.uint32 | None,
+    seed: Array | None,
     *,
     working: np.dtype,
     output: np.dtype,
     weight_stream: int | None,
 ) -> tuple[Array, dict[str, Array]]:
-    """`count` and the leaf's `place` seed the noise. They are None if nothing is rounded."""
-    noise = None if count is None else Noise(count, place)
+    """`count` and the leaf's `seed` decide the noise. They are None if nothing is rounded."""
+    noise = None if count is None else Noise(count, seed)
     wide_weight = None if weight is None else weight.astype(working)
     new_state: dict[str, Array] = {}
     for stage, rule in rules:

@@ -18,6 +18,7 @@ from adam_jax.stages.base import Rule, Stage
 from adam_jax.storage import derivative_guard
 from adam_jax.storage.dtypes import is_complex, is_inexact, is_narrow, widened
 from adam_jax.storage.formats import CONVERT_HINT, Packed
+from adam_jax.storage.noise import leaf_seed
 
 
 def _advanced(stage: Stage, state: Any, grads: Any) -> Any:
@@ -151,7 +152,7 @@ class _Step:
             output=_common_dtype(*dtypes),
             weight_stream=self.weight_stream if rounds else None,
         )
-        seeds = (self.noise_count, np.uint32(place)) if noisy else (None, None)
+        seeds = (self.noise_count, leaf_seed(place)) if noisy else (None, None)
         return traced(g, state, weight, *seeds)
 
 

@@ -112,6 +112,8 @@ def reviews(data_dir: Path | None) -> tuple[Split, Split]:
     found = files.members("imdb", folder, r"(?:train|test)/(?:pos|neg)/[^./][^/]*\.txt")
 
     def text(name: str) -> str:
+        if not found[name]:
+            raise files.damaged(f"{name} in {folder}", "it is empty")
         try:
             return found[name].decode().replace("<br />", " ")
         except UnicodeDecodeError as error:

@@ -63,7 +63,7 @@ def draw(panels: Sequence[Panel], path: Path | None = None) -> Figure:
     figure = Figure(figsize=(5.2 * columns, 3.8 * rows), dpi=100, layout="constrained")
     for number, panel in enumerate(panels, 1):
         axes, x = figure.add_subplot(rows, columns, number), np.array(panel["x"])
-        for name, line in panel["lines"].items():
+        for row, (name, line) in enumerate(panel["lines"].items()):
             values = np.array(line["values"], float)
             (drawn,) = axes.plot(
                 x,
@@ -73,15 +73,19 @@ def draw(panels: Sequence[Panel], path: Path | None = None) -> Figure:
                 label=_legend_entry(name, line),
                 marker="o" if len(x) <= 12 else None,
                 markersize=4,
+                linewidth=3.5 if name == "Adam" and len(panel["lines"]) > 1 else 1.5,
             )
             lost = x[np.isnan(values)]
-            top, across = np.full(len(lost), 0.97), axes.get_xaxis_transform()
+            top, across = np.full(len(lost), 0.97 - 0.05 * row), axes.get_xaxis_transform()
             axes.plot(lost, top, "x", color=drawn.get_color(), transform=across)
         axes.set(**panel["axes"])
         _plain_ticks(axes, x)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(fontsize=9)
+        if columns < 3:
+            axes.legend(fontsize=9)
+    if columns == 3:  # A grid of like panels shares one legend.
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path)

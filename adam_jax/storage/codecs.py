@@ -45,19 +45,17 @@ def _lowest_sixteenth(power: int) -> int:
 def encode_8bit(mu: jax.Array, nu: jax.Array, noise: Any, power: int) -> jax.Array:
     lowest = _bits_of_two_to(_LOWEST_SCALE * power)
     level = drop_bits(jnp.maximum(bits_of(nu), lowest) - lowest, 18 + power, noise[1])
-    level = jnp.minimum(level, _NAN_LEVEL - 1)
+    highest = np.uint32(lowest + (_NAN_LEVEL - 1 << 18 + power)).view(np.float32)
     sixteenths = abs(mu) * from_bits(
         _bits_of_two_to(-_lowest_sixteenth(power)) - (level >> 4 << 23)
     )
     # Adding 16 puts the even notches in one octave, where a float's bits count evenly too.
     even = bits_of(sixteenths + 16) - _bits_of_two_to(4)
     by_octave = (bits_of(sixteenths) >> 2) + ((16 << 19) - (_bits_of_two_to(4) >> 2))
-    # Evenly spread noise would cut short the tail of a fading mu, so it is scrambled.
-    scrambled = jnp.multiply(noise[0], noise[0] << 1 | 1)
+    # Evenly spread noise would cut short the tail of a fading mu, so it gets nu's, scrambled.
+    scrambled = jnp.multiply(noise[1], noise[1] | 1)
     notch = jnp.minimum(drop_bits(jnp.where(sixteenths < 16, even, by_octave), 19, scrambled), 31)
-    high = (
-        jnp.where(jnp.isnan(sixteenths + nu), _NAN_LEVEL, level) << 5 | bits_of(mu) >> 16 & 0x8000
-    )
+    high = jnp.where(nu < highest, level, _NAN_LEVEL) << 5 | bits_of(mu) >> 16 & 0x8000
     # Joined last and in 16 bits, so that XLA stores the word and does not compute it twice.
     return high.astype(jnp.uint16) | notch.astype(jnp.uint16)
 

@@ -103,4 +103,4 @@ def _shrink_to_fit(mu: jax.Array, nu: jax.Array, target: Packed) -> tuple[jax.Ar
     """Scales down moments that are beyond the format's range, and keeps their ratio."""
     largest = target.largest_gradient**target.power
     excess = jnp.maximum(nu / largest, 1) ** (1 / target.power)
-    return mu / excess, jnp.minimum(nu, largest)
+    return mu / excess, jnp.minimum(nu, largest) + 0 * mu  # A NaN is marked in nu alone.

@@ -21,18 +21,29 @@ def _fixed_point(stride: float, multiple: int = 1) -> np.uint32:
     return np.uint32((int(stride * 2**32) | 1) * multiple % 2**32)
 
 
+def leaf_seed(place: int) -> np.ndarray:
+    """The leaf's place, in a table that is read at run time, and always at index 0.
+
+    As a plain constant it would go into the leaf's kernels, and no two could share their code.
+    """
+    return np.array([place, place + 1], np.uint32)
+
+
 class Noise(NamedTuple):
     """The noise for one leaf at one step."""
 
     step: jax.Array
-    leaf: Any
+    leaf: Any  # From `leaf_seed`.
     first_stream: int = 0
 
     def draw(self, stream: int, shape: tuple[int, ...]) -> jax.Array:
         """Uniform uint32 values, of which the top bits are the best spread."""
         stream += self.first_stream
-        noise = self.step.astype(jnp.uint32) * _fixed_point(_STEP_STRIDES[stream])
-        noise += self.leaf * _fixed_point(_LEAF_STRIDE, stream + 1)
+        step = self.step.astype(jnp.uint32)
+        noise = step * _fixed_point(_STEP_STRIDES[stream])
+        noise += jax.lax.dynamic_index_in_dim(self.leaf, step >> 31, keepdims=False) * _fixed_point(
+            _LEAF_STRIDE, stream + 1
+        )
         # One iota per axis shards with no communication, which a reshaped one would not.
         for axis in range(len(shape)):
             stride = _fixed_point(_INDEX_STRIDES[stream], math.prod(shape[axis + 1 :]))

@@ -25,4 +25,4 @@ def test_speed_benchmark(tmp_path, monkeypatch):
 def test_a_contender_that_computes_another_step_is_refused(monkeypatch):
     monkeypatch.setattr(optax, "adamw", lambda rate, weight_decay: optax.adam(rate))
     with pytest.raises(SystemExit, match="away from Optax's step"):
-        speed.measure(contenders.Case("tiny", "donated"), 3, 1e9)
+        speed.measure(contenders.Case("tiny", "donated"), 3)

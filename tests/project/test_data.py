@@ -141,6 +141,13 @@ def test_imdb(tmp_path, packed, splits, sizes):
     np.testing.assert_array_equal(train.inputs, bad_cafe_film_good[train.labels])
 
 
+@pytest.mark.parametrize(("text", "message"), [(b"", "empty"), ("café".encode("utf-16"), "UTF-8")])
+def test_unreadable_review(tmp_path, text, message):
+    write(write_imdb(tmp_path), {"aclImdb/test/neg/3_7.txt": text})
+    with pytest.raises(InputError, match=f"test/neg/3_7.txt.*{message}"):
+        data.load("imdb", tmp_path)
+
+
 @pytest.mark.parametrize("archive", ["aclImdb_v1.tar.gz", "aclImdb_v1.tar"])
 @pytest.mark.parametrize("kept", [0.4, 0.5, 0.6])
 def test_truncated_archive(tmp_path, archive, kept):
