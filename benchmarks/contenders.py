@@ -58,7 +58,8 @@ def _factory(case: Case, name: str):
     if name not in ("optax", "auto"):
         options["state_format"] = name
     library = optax if name == "optax" else adam_jax
-    return functools.partial(getattr(library, case.optimizer), **options)
+    boost = 100 if case.optimizer == "sgd" else 1  # To make its steps as long as the others'.
+    return lambda rate: getattr(library, case.optimizer)(boost * rate, **options)
 
 
 def _step_function(case: Case, make):
@@ -67,14 +68,14 @@ def _step_function(case: Case, make):
         return optax.apply_updates(params, updates), state
 
     def scanned(params, state, grads):
-        return jax.lax.scan(
-            lambda carry, _: (step(*carry, grads), None), (params, state), length=SCAN_STEPS
-        )[0]
+        def body(carry, _):
+            # Or XLA would do the work on the unchanging gradients once, outside the loop.
+            return step(*jax.lax.optimization_barrier((*carry, grads))), None
+
+        return jax.lax.scan(body, (params, state), length=SCAN_STEPS)[0]
 
     def swept(params, state, grads):
-        return jax.vmap(step, (0, 0, None, 0))(
-            params, state, grads, jnp.linspace(RATE, 2 * RATE, SWEEP)
-        )
+        return jax.vmap(step)(params, state, grads, jnp.linspace(RATE, 2 * RATE, SWEEP))
 
     def trained(params, state, batch):
         model = workloads.MODELS[case.tree][0]
@@ -101,7 +102,9 @@ def in_jax(case: Case, name: str, grads) -> Contender:
         return Contender(update, lambda: np.float32(_largest(update())), state_bytes)
 
     if case.interface == "vmap":
-        carry = jax.tree.map(lambda x: jnp.broadcast_to(x, (SWEEP, *x.shape)), carry)
+        carry, grads = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (SWEEP, *x.shape)), (carry, grads)
+        )
     if case.interface == "flax":
         grads = jax.device_put(workloads.MODELS[case.tree][1])
     compiled = _step_function(case, make).lower(*carry, grads).compile()

@@ -51,8 +51,7 @@ def chart(rows: list[dict], machine: dict, path: Path) -> None:
     times, sizes = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     bars = times.barh(names, [row["seconds"] * 1e3 for row in rows], color=colours)
     times.bar_label(bars, [f"{row['speedup']:.1f}×" for row in rows], padding=3)
-    times.scatter([row["floor_seconds"] * 1e3 for row in rows], names, c="black", marker="|", s=200)
-    times.set(xlabel="ms per step; the tick is the memory floor, × the speed-up over Optax")
+    times.set(xlabel="ms per step, and the speed-up over Optax")
     times.invert_yaxis()
     bars = sizes.barh(
         names, [row["state_bytes"] / row["parameters"] for row in rows], color=colours
@@ -60,6 +59,7 @@ def chart(rows: list[dict], machine: dict, path: Path) -> None:
     sizes.bar_label(bars, fmt="%.0f", padding=3)
     sizes.set(xlabel="bytes of state per parameter")
     for axes in (times, sizes):
+        axes.margins(x=0.1)
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(
         f"One AdamW step on {tree} parameters ({machine['device']}, jax {machine['jax']})"

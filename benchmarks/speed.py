@@ -14,6 +14,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from benchmarks import contenders, report, workloads
 from benchmarks.contenders import Case
@@ -31,7 +32,7 @@ OTHERS = (
     "sgd",
     "lp_adam",
 )
-PROBE_BYTES = 2**29
+PROBE_BYTES = 2**28
 TOLERANCE = {"float32": 1e-3, "16bit": 0.05, "8bit": 0.25}
 
 
@@ -73,12 +74,13 @@ def seconds_per_call(call, repeats: int = 1) -> float:
 
 @functools.cache
 def _memory_probe():
-    """A call that reads and writes, in place, an array that no cache holds."""
-    arrays, touch = [jnp.zeros(PROBE_BYTES // 4)], jax.jit(jnp.negative, donate_argnums=0)
+    """x += y on arrays that no cache holds: of the simple loops, it moves the most bytes."""
+    x, y = ([jnp.ones(PROBE_BYTES // 4 // 32) for _ in range(32)] for _ in range(2))
+    add = jax.jit(optax.tree.add, donate_argnums=0)
 
     def call():
-        arrays[0] = touch(arrays[0])
-        return arrays
+        x[:] = add(x, y)
+        return x
 
     return call
 
@@ -113,7 +115,7 @@ def measure(case: Case, rounds: int) -> list[dict]:
             repeats = int(np.clip(0.05 / once[name], 1, 500))
             samples[name].append(seconds_per_call(contender.call, repeats) / contender.steps)
         # Measured in every round, as on a shared machine it drifts.
-        bandwidths.append(2 * PROBE_BYTES / seconds_per_call(_memory_probe()))
+        bandwidths.append(3 * PROBE_BYTES / seconds_per_call(_memory_probe()))
     bytes_per_second = np.median(bandwidths)
 
     rows = []

@@ -51,7 +51,12 @@ class LpNorm(TwoMoments):
         def accumulate(g: Array, mu: Array, norm: Array) -> Arrays:
             terms = self.b2.fade(norm.real), abs(g) * weight
             larger, smaller = jnp.maximum(*terms), jnp.minimum(*terms)
-            return self.b1.average(mu, g), larger * (1 + _over(smaller, larger) ** self.p) ** root
+            # larger·(1 + ratioᵖ)^(1/p), by logarithms: XLA's `**` is much slower on a CPU.
+            negligible = smaller <= larger * 1e-18
+            log_ratio = jnp.log(jnp.where(negligible, 1, _over(smaller, larger)))
+            powered = jnp.where(negligible, 0, jnp.exp(self.p * log_ratio))
+            growth = jnp.exp(root * jnp.log1p(powered))
+            return self.b1.average(mu, g), larger * growth
 
         def emit(g: Array, mu: Array, norm: Array, leaf: Leaf) -> Array:
             return _over(mu, norm.real * unbias + self.eps)

@@ -58,7 +58,7 @@ def test_lowers_for_every_platform(name):
 @pytest.mark.parametrize("name", [*OPTIMIZERS, "chain"])
 def test_a_donated_step_has_no_temporary_as_large_as_a_weight(name, dtype):
     tx = {**OPTIMIZERS, "chain": adam_chain}[name](0.1)
-    if name == "lp_adam" or (name in ("amsgrad", "centered") and dtype == jnp.bfloat16):
+    if name in ("amsgrad", "centered") and dtype == jnp.bfloat16:
         pytest.skip("XLA keeps one intermediate result here; see docs/performance.md")
     params = jax.ShapeDtypeStruct((256, 512), dtype)
     donated = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
