@@ -33,9 +33,8 @@ def _advanced(stage: Stage, state: Any, grads: Any) -> Any:
         if stage.format.narrow_mu:
             single = jax.lax.stop_gradient(_numbers_in(stage, scale.dtype))
             scale = single.typical_mu(count.astype(scale.dtype))
-        return type(state)(
-            count, None, derivative_guard.passed_on(state.mu_scale, scale, (grads, stage))
-        )
+        scale = derivative_guard.passed_on(state.mu_scale, scale, (grads, stage))
+        return type(state)(count, None, scale)
     return jax.tree.map(optax.safe_increment, _with_fields(state, dict.fromkeys(stage.fields)))
 
 
@@ -90,12 +89,10 @@ class _Step:
 
     def _rules(self, real: np.dtype) -> list[tuple[Stage, Rule]]:
         rules = []
-        for stage, count, old, new in zip(
-            self.stages, self.counts, self.old, self.new, strict=True
-        ):
-            rule = _numbers_in(stage, real).rule(
-                jnp.asarray(1 if count is None else count).astype(real)
-            )
+        for place, stage in enumerate(self.stages):
+            count, old, new = self.counts[place], self.old[place], self.new[place]
+            step = jnp.asarray(1 if count is None else count).astype(real)
+            rule = _numbers_in(stage, real).rule(step)
             if isinstance(stage.format, Packed) and stage.format.narrow_mu:
                 rule = rule.with_mu_in_units(old.mu_scale, jax.lax.stop_gradient(new.mu_scale))
             rules.append((stage, rule))

@@ -49,7 +49,7 @@ OPTIMIZERS: dict[str, tuple[MakeOptimizer, float]] = {
 
 
 @dataclasses.dataclass
-class Session:
+class Study:
     out: Path
     scale: str
     seed: int
@@ -114,31 +114,31 @@ def _decaying(optimizer: MakeOptimizer, rate: Any) -> optax.GradientTransformati
     return optimizer(regret.inverse_root(rate))
 
 
-def _logistic(session: Session) -> Iterator[Panel]:
-    size, split, classes = session.load("logistic")
+def _logistic(study: Study) -> Iterator[Panel]:
+    size, split, classes = study.load("logistic")
     model = models.classifier("logistic", classes, l2=1e-4)
-    yield session.compare("Logistic regression", model, size, split, 4, convex=True)
-    size, split, classes = session.load("words")
+    yield study.compare("Logistic regression", model, size, split, 4, convex=True)
+    size, split, classes = study.load("words")
     model = models.classifier("logistic", classes, l2=1e-4, input_dropout=0.5)
-    yield session.compare("Logistic regression with dropout", model, size, split, 5, convex=True)
+    yield study.compare("Logistic regression with dropout", model, size, split, 5, convex=True)
 
 
-def _mlp(session: Session) -> Iterator[Panel]:
-    size, split, classes = session.load("mlp")
+def _mlp(study: Study) -> Iterator[Panel]:
+    size, split, classes = study.load("mlp")
     model = models.classifier("mlp", classes, input_dropout=0.2, dropout=0.5)
-    yield session.compare("MLP with dropout", model, size, split, 6)
+    yield study.compare("MLP with dropout", model, size, split, 6)
 
 
-def _cnn(session: Session) -> Iterator[Panel]:
-    size, split, classes = session.load("cnn")
+def _cnn(study: Study) -> Iterator[Panel]:
+    size, split, classes = study.load("cnn")
     split = split._replace(inputs=data.whitened(split.inputs))
-    yield session.compare("CNN", models.classifier("cnn", classes), size, split, 4)
+    yield study.compare("CNN", models.classifier("cnn", classes), size, split, 4)
     model = models.classifier("cnn", classes, input_dropout=0.2, dropout=0.5)
-    yield session.compare("CNN with dropout", model, size, split, 4)
+    yield study.compare("CNN with dropout", model, size, split, 4)
 
 
-def _bias_correction(session: Session) -> Iterator[Panel]:
-    size, split, _ = session.load("vae")
+def _bias_correction(study: Study) -> Iterator[Panel]:
+    size, split, _ = study.load("vae")
     rates = [float(f"{rate:.3g}") for rate in np.logspace(-5, -1, size.grid)]
     variants: dict[str, Callable[..., Any]] = {
         "Adam": adam_jax.adam,
@@ -149,7 +149,7 @@ def _bias_correction(session: Session) -> Iterator[Panel]:
     @functools.cache
     def curves(name: str, b1: float, b2: float) -> list[Curve]:
         label = f"VAE: {name}, β1 = {b1}, β2 = {b2}"
-        return session.runner(
+        return study.runner(
             label, models.Autoencoder(), split, variants[name], size.epochs, b1=b1, b2=b2
         )(rates)
 
@@ -172,9 +172,9 @@ def _bias_correction(session: Session) -> Iterator[Panel]:
         )
 
 
-def _regret(session: Session) -> Iterator[Panel]:
-    size = session.size("regret")
-    return regret.panels(size.epochs, size.grid, session.seed)
+def _regret(study: Study) -> Iterator[Panel]:
+    size = study.size("regret")
+    return regret.panels(size.epochs, size.grid, study.seed)
 
 
 EXPERIMENTS = {
@@ -195,7 +195,7 @@ def run(
     """
     out.mkdir(parents=True, exist_ok=True)
     panels = []
-    for panel in EXPERIMENTS[name](Session(out, scale, seed, data_dir)):
+    for panel in EXPERIMENTS[name](Study(out, scale, seed, data_dir)):
         panels.append(panel)
         write_json(out / f"{name}.json", {"scale": scale, "seed": seed, "panels": panels})
     figures.draw(panels, out / f"{name}.png")

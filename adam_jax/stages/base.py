@@ -58,11 +58,12 @@ class Decay(Record):
         log_beta = jnp.log1p(-jnp.where(slow, self.rate, 0))
         return jnp.where(slow, -jnp.expm1(step * log_beta), 1 - (1 - self.rate) ** step)
 
-    def fade(self, old: Array) -> Array:
-        return old - scaled(old, self.rate)
+    def fade(self, old: Array, keep_inf: bool = False) -> Array:
+        lost = jnp.minimum(old, jnp.finfo(old.dtype).max) if keep_inf else old
+        return old - scaled(lost, self.rate)
 
-    def average(self, old: Array, new: Array) -> Array:
-        return self.fade(old) + scaled(new, self.rate)
+    def average(self, old: Array, new: Array, keep_inf: bool = False) -> Array:
+        return self.fade(old, keep_inf) + scaled(new, self.rate)
 
 
 class Leaf(NamedTuple):

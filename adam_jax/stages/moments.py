@@ -16,6 +16,11 @@ def squared(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
+def mean_square(decay: Decay, nu: Array, g: Array) -> Array:
+    # A checkpoint of Optax's may hold an overflowed nu, which must stay inf and not turn NaN.
+    return decay.average(nu.real, squared(g), keep_inf=True)
+
+
 def over_root(b2: Decay, step: Array, eps: Number, eps_root: Number) -> Callable[..., Array]:
     """The function (x, nu) ↦ x / (√(nu + eps_root) + eps)."""
     # Adding the most that nu can have lost to underflow keeps the step bounded when eps is
@@ -62,7 +67,7 @@ class Moments(TwoMoments):
         ahead = self.b1.correction(step) / self.b1.correction(step + 1) if self.nesterov else None
 
         def accumulate(g: Array, mu: Array, nu: Array) -> Arrays:
-            return self.b1.average(mu, g), self.b2.average(nu.real, squared(g))
+            return self.b1.average(mu, g), mean_square(self.b2, nu, g)
 
         def emit(g: Array, mu: Array, nu: Array, leaf: Leaf) -> Array:
             return divide(self.b1.average(scaled(mu, ahead), g) if self.nesterov else mu, nu)

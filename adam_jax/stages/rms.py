@@ -8,7 +8,7 @@ from jax import Array
 
 from adam_jax.hyperparameters import Number
 from adam_jax.stages.base import Decay, Leaf, Rule, Stage, static
-from adam_jax.stages.moments import over_root, squared
+from adam_jax.stages.moments import mean_square, over_root, squared
 from adam_jax.storage.formats import Arrays
 
 
@@ -37,7 +37,7 @@ class RootMeanSquare(Stage):
         divide = over_root(self.decay, step, eps, eps_root)
         return Rule(
             emit=lambda g, nu, leaf: divide(g, nu.real * unbias),
-            accumulate=lambda g, nu: (self.decay.average(nu.real, squared(g)),),
+            accumulate=lambda g, nu: (mean_square(self.decay, nu, g),),
         )
 
 

@@ -1,6 +1,7 @@
 """Moves optimizer state from one format to another."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -85,7 +86,7 @@ def _convert_moments(path: Any, like: Any, old: Any) -> Any:
             mu *= old.mu_scale
         if is_complex(mu.dtype) and not is_complex(new.dtype):
             raise ValueError(f"state{keystr((*path, *leaf_path))} is complex, not {new.dtype}.")
-        if isinstance(target, Packed):
+        if isinstance(target, Packed) and target.largest_gradient < math.inf:
             mu, nu = _shrink_to_fit(mu.astype(jnp.float32), nu.astype(jnp.float32), target)
         return target.store((mu, nu), (new, new), [HALF, HALF])[position]
 

@@ -143,6 +143,16 @@ def test_migrating_optax_16_bit_state(name, dtype):
     chex.assert_trees_all_equal(adam_jax.convert_state(converted, state), state, strict=True)
 
 
+@pytest.mark.parametrize("name", ["adam", "amsgrad", "rmsprop", "16bit", "8bit"])
+def test_a_checkpoint_whose_nu_has_overflowed_gives_no_nan(name):
+    ours = OPTIMIZERS[name](1.0)
+    theirs = optax.adamw(1.0) if name in PACKED else getattr(optax, name)(1.0)
+    _, _, state = run(theirs, np.float32([[1e21]]))
+    assert np.isinf(optax.tree.get(state, "nu"))
+    state = adam_jax.convert_state(state, ours.init(jnp.zeros(1)))
+    assert abs(run(ours, np.ones((3, 1), np.float32), state=state)[0]).max() < 1e-3
+
+
 def test_moments_beyond_the_8_bit_range_keep_their_ratio():
     _, params, state = run(optax.adam(1.0), np.full((50, 4), 1e12, np.float32))
     tx = adam_jax.adam(1.0, state_format="8bit")
