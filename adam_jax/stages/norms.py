@@ -10,18 +10,21 @@ from adam_jax.stages.moments import TwoMoments
 from adam_jax.storage.formats import Arrays
 
 
+def _divisor(norm: Array, like: Array) -> Array:
+    return jnp.where(norm == 0, 1, norm).astype(like.dtype)
+
+
 @jax.custom_jvp
 def _over(x: Array, norm: Array) -> Array:
     """x / norm, where a zero norm means that x is zero too."""
-    return x / jnp.where(norm == 0, 1, norm).astype(x.dtype)
+    return x / _divisor(norm, x)
 
 
 @_over.defjvp
 def _over_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     # JAX's own rule squares the norm, which can underflow.
     ratio = _over(*primals)
-    divisor = jnp.where(primals[1] == 0, 1, primals[1]).astype(ratio.dtype)
-    return ratio, (tangents[0] - scaled(ratio, tangents[1])) / divisor
+    return ratio, (tangents[0] - scaled(ratio, tangents[1])) / _divisor(primals[1], ratio)
 
 
 class InfinityNorm(TwoMoments):
