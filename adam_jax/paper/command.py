@@ -65,6 +65,10 @@ def _parser() -> argparse.ArgumentParser:
         "--out", type=Path, required=True, metavar="DIR", help="for figures and JSON"
     )
     paper.add_argument(
+        "--seeds", type=positive, default=1, metavar="N",
+        help="repeat with N seeds, from --seed on, and draw their mean and range",
+    )  # fmt: skip
+    paper.add_argument(
         "--scale", choices=("quick", "real", "paper"), default="quick",
         help="quick: minutes, no download; real: about an hour on 2 cores; paper: the paper's own",
     )  # fmt: skip

@@ -29,8 +29,8 @@ class Size(NamedTuple):
 SIZES = {
     "logistic": (Size("digits", 20, 3), Size("mnist", 45, 5), Size("mnist", 45, 7)),
     "words": (Size("synthetic-words", 20, 3), Size("imdb", 40, 5), Size("imdb", 160, 7)),
-    "mlp": (Size("digits", 4, 3, 768), Size("mnist", 10, 3), Size("mnist", 200, 7)),
-    "cnn": (Size("digits", 4, 3, 256), Size("fashion-mnist", 8, 3, 2560), Size("cifar10", 45, 7)),
+    "mlp": (Size("digits", 4, 3, 768), Size("mnist", 30, 3), Size("mnist", 200, 7)),
+    "cnn": (Size("digits", 4, 3, 256), Size("fashion-mnist", 10, 3, 12_800), Size("cifar10", 45, 7)),
     "vae": (Size("digits", 10, 3, 512), Size("mnist", 20, 5, 7680), Size("mnist", 100, 9)),
     "regret": (Size("", 10_000, 3), Size("", 100_000, 5), Size("", 1_000_000, 7)),
 }
@@ -54,6 +54,7 @@ class Study:
     scale: str
     seed: int
     data_dir: Path | None
+    best_rates: dict[str, float]  # The first seed searches for them, and later ones reuse them.
 
     def size(self, part: str) -> Size:
         return SIZES[part][SCALES.index(self.scale)]
@@ -103,8 +104,13 @@ class Study:
                 centre *= 10 if name == "AdaGrad" else 100
             if convex and name != "AdaGrad":  # AdaGrad's steps shrink as 1/√t by themselves.
                 optimizer = functools.partial(_decaying, optimizer)
-            run = self.runner(f"{title}: {name}", model, split, optimizer, size.epochs, convex)
-            lines[name] = best_line(run, centre, size.grid)
+            label = f"{title}: {name}"
+            run = self.runner(label, model, split, optimizer, size.epochs, convex)
+            if label in self.best_rates:
+                lines[name] = Line(values=run([self.best_rates[label]])[0])
+            else:
+                lines[name] = best_line(run, centre, size.grid)
+                self.best_rates[label] = lines[name]["learning_rate"]
         title += f"\n{TITLES.get(size.dataset, size.dataset)}, {len(split.labels):,} examples"
         axes = {"title": title, "xlabel": "epoch", "ylabel": "training cost", "yscale": "log"}
         return Panel(x=list(range(1, size.epochs + 1)), lines=lines, axes=axes)
@@ -186,17 +192,34 @@ EXPERIMENTS = {
 }
 
 
+def _with_spread(by_seed: Sequence[Panel]) -> Panel:
+    """The first seed's panel, with each curve replaced by the mean and range of all seeds."""
+    for name, line in by_seed[0]["lines"].items():
+        curves = np.array([panel["lines"][name]["values"] for panel in by_seed], float)
+        line["values"] = as_curve(curves.mean(0))
+        line["spread"] = as_curve(curves.min(0)), as_curve(curves.max(0))
+    return by_seed[0]
+
+
 def run(
-    name: str, out: Path, scale: str = "quick", seed: int = 0, data_dir: Path | None = None
+    name: str,
+    out: Path,
+    scale: str = "quick",
+    seed: int = 0,
+    data_dir: Path | None = None,
+    seeds: int = 1,
 ) -> Path:
     """Writes `out/name.json` and `out/name.png`, and returns the figure's path.
 
     Each finished training run is kept in `out/runs`, so the same call resumes where it was.
     """
     out.mkdir(parents=True, exist_ok=True)
+    best_rates: dict[str, float] = {}
+    studies = [Study(out, scale, seed + offset, data_dir, best_rates) for offset in range(seeds)]
     panels = []
-    for panel in EXPERIMENTS[name](Study(out, scale, seed, data_dir)):
-        panels.append(panel)
-        write_json(out / f"{name}.json", {"scale": scale, "seed": seed, "panels": panels})
+    for by_seed in zip(*map(EXPERIMENTS[name], studies), strict=True):
+        panels.append(_with_spread(by_seed))
+        results = {"scale": scale, "seed": seed, "seeds": seeds, "panels": panels}
+        write_json(out / f"{name}.json", results)
     figures.draw(panels, out / f"{name}.png")
     return out / f"{name}.png"

@@ -28,6 +28,7 @@ _DASHES = {"Adamax": "--", "AMSGrad": "-.", "∝ 1/√T": ":"}
 
 class Line(TypedDict):
     values: list[float | None]
+    spread: NotRequired[tuple[list[float | None], list[float | None]]]  # Lowest and highest seed.
     learning_rate: NotRequired[float]
     at_grid_edge: NotRequired[bool]
     final_by_rate: NotRequired[dict[str, float | None]]
@@ -75,6 +76,9 @@ def draw(panels: Sequence[Panel], path: Path | None = None) -> Figure:
                 markersize=4,
                 linewidth=3.5 if name == "Adam" and len(panel["lines"]) > 1 else 1.5,
             )
+            if "spread" in line:
+                low, high = np.array(line["spread"], float)
+                axes.fill_between(x, low, high, color=drawn.get_color(), alpha=0.2, linewidth=0)
             lost = x[np.isnan(values)]
             top, across = np.full(len(lost), 0.97 - 0.05 * row), axes.get_xaxis_transform()
             axes.plot(lost, top, "x", color=drawn.get_color(), transform=across)

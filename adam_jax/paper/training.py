@@ -86,7 +86,7 @@ def train(
     batch_size = min(batch_size, len(data[0]))
     steps = len(data[0]) // batch_size
     # On a CPU, convolutions are some twenty times slower inside a scan.
-    stride = 1 if getattr(model, "channels", ()) else steps
+    stride = 1 if getattr(model, "channels", ()) and jax.default_backend() == "cpu" else steps
     losses = np.full((*rates.shape, epochs, steps), np.nan)
     with tqdm(desc=label, total=epochs * steps, unit="step", leave=False) as progress:
         for epoch in range(epochs):
