@@ -1,19 +1,24 @@
-"""Stages for `optax.chain`. The optimizers run the same ones, in a single call."""
+"""Stages for a chain. The optimizers run the same ones, in a single call."""
 
-from typing import Any
+from typing import Literal
 
-from optax import GradientTransformationExtraArgs as Transformation
+from jax.typing import DTypeLike
+from optax import ScalarOrSchedule
 
-from adam_jax.engine.transformation import transformation
+from adam_jax.engine.pipeline import Mask, Stored
+from adam_jax.engine.transformation import Transformation, from_stages, printable
 from adam_jax.hyperparameters import Number
-from adam_jax.stages import recipes
-from adam_jax.stages.base import Decay
-from adam_jax.stages.correction import Correction
+from adam_jax.stages.adam import Moments
+from adam_jax.stages.averaging import WeightAverage
+from adam_jax.stages.correction import LoneCorrection, correction_for
 from adam_jax.stages.final_rounding import FinalRounding
+from adam_jax.stages.norms import InfinityNorm, LpNorm
+from adam_jax.stages.scaling import WeightDecay, learning_rate_stage
 from adam_jax.storage.formats import StateFormat
-from adam_jax.storage.noise import FINAL_STREAM
+from adam_jax.storage.writer import PASS_ON, Writer
 
 
+@printable
 def scale_by_moments(
     b1: Number = 0.9,
     b2: Number = 0.999,
@@ -24,94 +29,134 @@ def scale_by_moments(
     nesterov: bool = False,
     state_format: StateFormat = "auto",
 ) -> Transformation:
-    """Adam's moments. Follow it with `bias_correction(b1, b2)` for the paper's Algorithm 1.
+    """The moments of `adam`, before bias correction. Follow it with `bias_correction`.
 
-        m = b1·m + (1 − b1)·g
-        v = b2·v + (1 − b2)·g²
-        output = m / (√(v + eps_root·c2) + eps·√c2),   c2 = 1 − b2ᵗ
+        output = m / (√(v + eps_root·c2) + eps·√c2)
 
-    With `eps_hat`, c2 is left out here. The arguments are those of `adam`.
+    With `eps_hat`, c2 is left out here. m, v, c2 and the arguments are those of `adam`.
     """
-    return transformation(
-        recipes.moments(
-            b1, b2, eps, eps_root, None, state_format, eps_hat=eps_hat, nesterov=nesterov
-        )
-    )
+    stage = Moments(b1, b2, eps, eps_root, nesterov, eps_hat)
+    return from_stages(Stored.of(stage, state_format), writer=PASS_ON)
 
 
+@printable
 def scale_by_infinity_norm(
     b1: Number = 0.9, b2: Number = 0.999, eps: Number = 1e-8, *, state_format: StateFormat = "auto"
 ) -> Transformation:
-    """Adamax's moments. Follow it with `bias_correction(b1, None)`.
+    """The moments of `adamax`, before bias correction. Follow it with `bias_correction`.
 
-    m = b1·m + (1 − b1)·g
-    u = max(b2·u, |g| + eps)
-    output = m / u
+    It emits m / u.
     """
-    return transformation(recipes.infinity_norm(b1, b2, eps, state_format))
+    return from_stages(Stored.of(InfinityNorm(b1, b2, eps), state_format), writer=PASS_ON)
 
 
+@printable
 def scale_by_lp_norm(
-    p: Number, b1: Number = 0.9, b2: Number = 0.999, eps: Number = 1e-8
+    p: Number,
+    b1: Number = 0.9,
+    b2: Number = 0.999,
+    eps: Number = 1e-8,
+    *,
+    state_format: StateFormat = "auto",
 ) -> Transformation:
-    """Lp Adam's moments, for any p ≥ 1. Follow it with `bias_correction(b1, None)`.
+    """The step of `lp_adam`, before m is corrected. Follow it with `bias_correction`."""
+    return from_stages(Stored.of(LpNorm(p, b1, b2, eps), state_format), writer=PASS_ON)
 
-        m = b1·m + (1 − b1)·g
-        v = b2ᵖ·v + (1 − b2ᵖ)·|g|ᵖ
-        output = m / ((v / (1 − b2ᵖᵗ))^(1/p) + eps)
 
-    The state's `nu` holds v^(1/p).
+@printable
+def bias_correction(
+    b1: Number | Literal["inherit"] = "inherit", b2: Number | Literal["inherit"] | None = "inherit"
+) -> Transformation:
+    """Undoes the pull of the moments towards their starting value of zero.
+
+        output = input · √(1 − b2ᵗ) / (1 − b1ᵗ),   or input / (1 − b1ᵗ) if b2 is None
+
+    In `adam_jax.chain` it takes the betas of the stage before it:
+
+        adam_jax.chain(scale_by_moments(), bias_correction(), scale_by_learning_rate(1e-3))
+
+    In `optax.chain` it cannot see that stage, and must be given the same `b1` and `b2`. After
+    `scale_by_infinity_norm` or `scale_by_lp_norm`, that means `b2=None`.
     """
-    return transformation(recipes.lp_norm(p, b1, b2, eps))
+    inherits = [isinstance(beta, str) and beta == "inherit" for beta in (b1, b2)]
+    betas = [
+        None if inherited else beta for inherited, beta in zip(inherits, (b1, b2), strict=True)
+    ]
+    return from_stages(LoneCorrection(*betas, inherits_b2=inherits[1]), writer=PASS_ON)
 
 
-def bias_correction(b1: Number, b2: Number | None) -> Transformation:
-    """Multiplies by √(1 − b2ᵗ) / (1 − b1ᵗ), or by 1 / (1 − b1ᵗ) if `b2` is None.
-
-    `b1` and `b2` must be those of the stage before it, so bind them once for both:
-
-        b1, b2 = 0.9, 0.999
-        optax.chain(
-            scale_by_moments(b1, b2), bias_correction(b1, b2), optax.scale_by_learning_rate(1e-3)
-        )
-
-    After `scale_by_infinity_norm` or `scale_by_lp_norm`, pass `b2=None`.
-    """
-    second = None if b2 is None else Decay.of("b2", b2)
-    return transformation(Correction(Decay.of("b1", b1), second, own_count=True))
-
-
+@printable
 def scale_by_adam(
     b1: Number = 0.9,
     b2: Number = 0.999,
     eps: Number = 1e-8,
     eps_root: Number = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
     eps_hat: bool = False,
     state_format: StateFormat = "auto",
 ) -> Transformation:
     """`scale_by_moments` and `bias_correction` as one stage, with Optax's state."""
-    stage = recipes.moments(
-        b1, b2, eps, eps_root, mu_dtype, state_format, eps_hat=eps_hat, nesterov=nesterov
+    stage = Moments(b1, b2, eps, eps_root, nesterov, eps_hat)
+    return from_stages(
+        Stored.of(stage, state_format, mu_dtype), correction_for(stage), writer=PASS_ON
     )
-    return transformation(*recipes.corrected(stage))
 
 
+@printable
 def scale_by_adamax(
     b1: Number = 0.9, b2: Number = 0.999, eps: Number = 1e-8, *, state_format: StateFormat = "auto"
 ) -> Transformation:
     """`scale_by_infinity_norm` and `bias_correction` as one stage, with Optax's state."""
-    return transformation(*recipes.corrected(recipes.infinity_norm(b1, b2, eps, state_format)))
+    stage = InfinityNorm(b1, b2, eps)
+    return from_stages(Stored.of(stage, state_format), correction_for(stage), writer=PASS_ON)
 
 
-def round_stochastically() -> Transformation:
-    """Keeps small steps on 16-bit weights, on average. It goes last in a chain.
+@printable
+def add_decayed_weights(weight_decay: ScalarOrSchedule = 0.0, mask: Mask = None) -> Transformation:
+    """Adds weight_decay·θ, in float32. The arguments are those of `adamw`."""
+    return from_stages(Stored.of(WeightDecay(weight_decay), mask=mask), writer=PASS_ON)
 
-        output = round(θ + u) − θ
 
-    where `round` goes up or down to the weight's dtype at random, without bias. Updates to
-    wider weights pass through. It needs `params`, and no PRNG key.
+@printable
+def scale_by_learning_rate(
+    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
+) -> Transformation:
+    """Multiplies by −learning_rate, and rounds updates to 16-bit weights stochastically.
+
+    In `optax.chain` it must come last, and `update` needs `params`. Without `flip_sign` the
+    factor is positive, and with no learning rate it is 1.
     """
-    return transformation(FinalRounding(), weight_stream=FINAL_STREAM)
+    stage = learning_rate_stage(learning_rate, flip_sign)
+    return from_stages(stage, writer=Writer(narrows=True, follows_gradient=True))
+
+
+@printable
+def round_stochastically() -> Transformation:
+    """Rounds float32 updates to 16-bit weights, as the last stage of an `optax.chain`.
+
+        output = round(θ + input) − θ
+
+    `round` goes up or down to the weight's dtype at random, without bias. Updates to wider
+    weights pass through. 16-bit updates have been rounded already, and are refused: use
+    `adam_jax.chain`, which needs no such stage.
+    """
+    return from_stages(FinalRounding(), writer=Writer(narrows=True, refuses_16_bits=True))
+
+
+@printable
+def average_weights(decay: ScalarOrSchedule, *, bias_correction: bool = False) -> Transformation:
+    """Keeps a float32 average of the weights after each step. It goes last in a chain.
+
+        average = decay·average + (1 − decay)·θ
+
+    Read it with `optax.tree.get(state, "average")`. It stands still on the in-between steps of
+    `optax.MultiSteps`.
+
+    Args:
+        decay: A number in [0, 1), or a schedule.
+        bias_correction: If false, the average starts at the initial weights. If true, it starts
+            at 0 and is stored divided by 1 − decayᵗ, as in section 7.2 of the Adam paper.
+    """
+    return from_stages(WeightAverage(decay, bias_correction), writer=Writer(rounds=False))

@@ -24,7 +24,10 @@ def adamax_chain(learning_rate, b1=0.9, b2=0.999, **options):
     )
 
 
-OPTAX_NAMES = ["adam", "adamw", "nadam", "nadamw", "adamax", "adamaxw", "amsgrad", "rmsprop", "sgd"]
+OPTAX_NAMES = [
+    *("adam", "adamw", "nadam", "nadamw", "adamax", "adamaxw", "amsgrad", "rmsprop", "sgd"),
+    *("adabelief", "radam", "lion", "lamb"),
+]
 FORMATS = ["auto", "float32", "16bit", "8bit"]
 PACKED = ["16bit", "8bit"]
 
@@ -65,6 +68,39 @@ def run(tx, grads, params=None, state=None):
     state = tx.init(params) if state is None else state
     (params, state), updates = jax.lax.scan(body, (params, state), grads)
     return updates, params, state
+
+
+def movement(
+    tx, dtype, steps=2000, shape=(16, 1024), start=1.0, mean=1.0, spread=0.5, pull=0.0, **extra
+):
+    """How far weights move on average. Every dtype gets the same gradients, rounded."""
+    params = {"w": jnp.full(shape, start, dtype)}
+    pool = jnp.bfloat16(np.random.default_rng(0).normal(mean, spread, (13, *shape))).astype(dtype)
+
+    def body(t, carry):
+        g = pool[t % 13] + pull * (carry[0]["w"] - start)
+        updates, state = tx.update({"w": g}, carry[1], carry[0], **extra)
+        return optax.apply_updates(carry[0], updates), state
+
+    end, _ = jax.lax.fori_loop(0, steps, body, (params, tx.init(params)))
+    return np.float64(params["w"]).mean() - np.float64(end["w"]).mean()
+
+
+def temporary_bytes(tx, params, grads=None, **extra):
+    """Of a jitted, donated step."""
+
+    def advance(params, state, grads, extra):
+        updates, state = tx.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    arguments = params, jax.eval_shape(tx.init, params), params if grads is None else grads, extra
+    compiled = jax.jit(advance, donate_argnums=(0, 1)).lower(*arguments).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def state_bytes(tx, params):
+    leaves = jax.tree.leaves(jax.eval_shape(tx.init, params))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if leaf.ndim)
 
 
 def updates_of(tx, grads, params=None):

@@ -61,3 +61,43 @@ def rmsprop(g, decay=0.9, eps=1e-8, centered=False):
 
 def sgd(g, momentum=0.0):
     return average(g, momentum) / (1 - momentum)
+
+
+def adabelief(g, b1=0.9, b2=0.999, eps=1e-16, eps_root=1e-16):
+    m = average(g, b1)
+    s = average(abs(g - m) ** 2 + eps_root / (1 - b2), b2)
+    return m / correction(b1, g) / (np.sqrt(s / correction(b2, g)) + eps)
+
+
+def radam(g, b1=0.9, b2=0.999, eps=1e-8, threshold=5.0):
+    t, c2 = np.arange(1, len(g) + 1)[:, None], correction(b2, g)
+    top = 2 / (1 - b2) - 1
+    rho = top - 2 * t * b2**t / c2
+    r = np.sqrt(abs((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho)))
+    return np.where(rho >= threshold, r * adam(g, b1, b2, eps), average(g, b1) / correction(b1, g))
+
+
+def lion(g, b1=0.9, b2=0.99):
+    before = np.concatenate([0 * g[:1], average(g, b2)[:-1]])
+    return np.sign(b1 * before + (1 - b1) * g)
+
+
+def lamb(g, weights, rate, eps=1e-6):
+    steps = []
+    for u in adam(g, eps=eps):
+        steps.append(u * np.linalg.norm(weights) / np.linalg.norm(u))
+        weights = weights - rate * steps[-1]
+    return np.array(steps)
+
+
+def lazy_adam(table, batches, rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0):
+    """The table after steps on (indices, gradient rows). −1 is padding."""
+    table = np.array(table, np.float64)
+    m, v = np.zeros_like(table), np.zeros_like(table)
+    for t, (indices, rows) in enumerate(batches, 1):
+        for i in set(indices.ravel().tolist()) - {-1}:
+            g = np.float64(rows)[indices == i].sum(0)
+            m[i], v[i] = b1 * m[i] + (1 - b1) * g, b2 * v[i] + (1 - b2) * g * g
+            step = m[i] / (1 - b1**t) / (np.sqrt(v[i] / (1 - b2**t)) + eps)
+            table[i] -= rate * (step + weight_decay * table[i])
+    return table

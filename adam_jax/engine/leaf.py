@@ -1,89 +1,152 @@
-"""One leaf's pass through the rules: widen, limit, accumulate, store, emit, round."""
+"""One leaf's pass through consecutive stages: widen, limit, update, store, and write."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import itertools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from adam_jax.engine.fusion import computed_once
-from adam_jax.stages.base import Leaf, Rule, Stage, nan_unless_finite
-from adam_jax.storage.dtypes import cast, is_complex, is_inexact, is_narrow
-from adam_jax.storage.formats import Arrays, Packed
+from adam_jax.engine.pipeline import Stored
+from adam_jax.slots import Size
+from adam_jax.stages.base import Context, Values
+from adam_jax.storage import master
+from adam_jax.storage.derivatives import with_derivative_of
+from adam_jax.storage.dtypes import cast, is_complex
+from adam_jax.storage.formats import Arrays
 from adam_jax.storage.noise import Noise
-from adam_jax.storage.rounding import round_update, straight_through
+from adam_jax.storage.writer import Writer
 
 
-def _limited(g: Array, stage: Stage) -> Array:
-    """`g`, cut to a size at which the moments cannot overflow."""
-    if stage.power is None:
-        return g
+class Running(NamedTuple):
+    """A stage at one step, with what all leaves share."""
+
+    part: Stored
+    t: Array
+    old_scalars: Arrays
+    new_scalars: Arrays
+    advances: Array | None  # If this is False, the state stays as it is.
+
+
+class Leaf(NamedTuple):
+    update: Array
+    gradient: Array
+    weight: Array | None
+    stored: list[Arrays]  # For each stage.
+    low_bits: Array | None
+
+
+class Result(NamedTuple):
+    update: Array
+    stored: list[Arrays]
+    low_bits: Array | None = None
+
+
+class Settings(NamedTuple):
+    writer: Writer
+    working: np.dtype
+    output: np.dtype
+    selected: tuple[bool, ...]  # Which stages apply to the leaf.
+
+
+def _limited(g: Array, part: Stored) -> Array:
+    """`g`, cut to a size at which no slot can overflow."""
+    power = max(slot.power for slot in part.stage.slots.values() if isinstance(slot, Size))
     if is_complex(g.dtype):
-        return jax.lax.complex(_limited(g.real, stage), _limited(g.imag, stage))
-    packed = stage.format if isinstance(stage.format, Packed) else None
-    limit = 2.0 ** ((jnp.finfo(jnp.float32 if packed else g.dtype).maxexp - 2) // stage.power)
-    bound = np.array(min(limit, packed.largest_gradient) if packed else limit, g.dtype)
+        return jax.lax.complex(_limited(g.real, part), _limited(g.imag, part))
+    exponent = min(jnp.finfo(g.dtype).maxexp, part.format.largest_exponent)
+    bound = np.array(min(2.0 ** ((exponent - 2) // power), part.format.largest_gradient), g.dtype)
     return jax.lax.clamp(-bound, g, bound)
 
 
-def is_lossy(stage: Stage, stored: Arrays) -> bool:
-    return isinstance(stage.format, Packed) or any(is_narrow(array.dtype) for array in stored)
-
-
 def _run_stage(
-    stage: Stage, rule: Rule, given: Array, old: Arrays, weight: Any, noise: Any, working: np.dtype
-) -> tuple[Array, Arrays]:
-    def load(stored: Arrays) -> list[Array]:
-        return [cast(moment, working) for moment in stage.format.load(stored)]
+    running: Running, g: Array, stored: Arrays, leaf: Leaf, noise: Arrays | None
+) -> tuple[Array, Arrays, Arrays]:
+    """The output, the arrays to store and their values. With no `noise`, nothing is rounded."""
+    stage, storage = running.part.stage, running.part.format
 
-    def accumulate() -> tuple[Array, Arrays]:
-        g = given.astype(working)
-        limited = _limited(g, stage)
-        return limited, rule.accumulate(limited + nan_unless_finite(g), *load(old))
+    sizes = [name for name, slot in stage.slots.items() if isinstance(slot, Size)]
+    nan_unless_finite = 0 * g  # Added to the state, it keeps an infinite gradient in sight.
 
-    def advance() -> Arrays:
-        bits = [noise.draw(position, given.shape) for position in range(len(exact))]
-        return stage.format.store(accumulate()[1], old, bits)
+    def widened(values: Arrays) -> Arrays:
+        return {n: cast(x, running.t.dtype if n in sizes else g.dtype) for n, x in values.items()}
 
-    g, exact = accumulate()
-    precisions = [float(jnp.finfo(array.dtype).eps) for array in old if is_inexact(array.dtype)]
-    leaf = Leaf(weight, max(precisions, default=0.0))
-    exact_output = rule.emit(g, *exact, leaf)
-    if not is_lossy(stage, old):
-        return exact_output, stage.format.store(exact, old, [None] * len(exact))
-    if any(is_narrow(array.dtype) and array.dtype != jnp.bfloat16 for array in old):
-        return exact_output, advance()  # What is stored may have left the dtype's range.
-    new = advance() if isinstance(stage.format, Packed) else computed_once(advance, old, noise.step)
-    # Emitting from the new state lets it overwrite the old one in place.
-    return straight_through(exact_output, rule.emit(g, *load(new), leaf)), new
+    old = widened(storage.load(stored, running.old_scalars))
+    new: Arrays = {}
+    kept: Arrays = {}
+
+    def keep(**values: Array) -> Values:
+        if any(n in kept or n not in old or jnp.shape(x) != g.shape for n, x in values.items()):
+            raise misuse
+        for name in filter(values.__contains__, sizes):
+            values[name] += nan_unless_finite.real
+            # A checkpoint of Optax's may hold an overflowed size, which must not turn into NaN.
+            if storage.largest_gradient == np.inf:
+                values[name] = jnp.where(old[name] == np.inf, np.inf, values[name])
+        if running.advances is not None:
+            values = {n: jnp.where(running.advances, x, old[n]) for n, x in values.items()}
+        arrays = storage.store(values, stored, running.new_scalars, noise)
+        new.update(arrays)
+        exact = widened(values)
+        if noise:
+            # A CPU makes one pass for each output, and works in place only if the pass over the
+            # weights reads what the others have stored. Other back ends make one pass in all.
+            reloaded = lambda: widened(storage.reload(arrays, running.new_scalars, values))  # noqa: E731
+            kept.update(jax.lax.platform_dependent(cpu=reloaded, default=lambda: exact))
+        else:
+            kept.update(exact)
+        return Values(**kept)
+
+    misuse = TypeError(
+        f"{type(stage).__name__}.update must pass each of its slots {list(stage.slots)} to "
+        "at.keep once, as an array of the gradient's shape, and return one of that shape."
+    )
+    if stage.slots:
+        g = _limited(g, running.part) if sizes else g + nan_unless_finite
+    output = stage.update(g, Values(**old), Context(running.t, leaf.gradient, keep, leaf.weight))
+    if kept.keys() != old.keys() or getattr(output, "shape", None) != g.shape:
+        raise misuse
+    return output, new, kept
 
 
+def _update_leaf(
+    settings: Settings, stages: list[Running], leaf: Leaf, noise: Noise | None
+) -> Result:
+    working, weight = settings.working, leaf.weight
+    if weight is not None:
+        weight = weight if leaf.low_bits is None else master.join(weight, leaf.low_bits)
+        weight = weight.astype(working)
+    wide = leaf._replace(gradient=leaf.gradient.astype(working), weight=weight)
+    g, varying, stored, slots = leaf.update.astype(working), wide.gradient, list(leaf.stored), 0
+    position = noise.position(g.shape) if noise else None
+    for index, running in itertools.compress(enumerate(stages), settings.selected):
+        declared, bits = running.part.stage.slots, None
+        if noise and position is not None and running.part.format.is_lossy(stored[index]):
+            bits = {n: noise.even(place, position) for place, n in enumerate(declared, slots)}
+        g, stored[index], kept = _run_stage(running, g, stored[index], wide, bits)
+        slots += len(declared)
+        # A size follows the gradient too, and a CPU reads it anyway in its pass over the weights.
+        varying = next((kept[n] for n in reversed(kept) if isinstance(declared[n], Size)), varying)
+    update, low_bits = settings.writer.write(
+        g, settings.output, leaf.weight, leaf.low_bits, noise, varying
+    )
+    return Result(update, stored, low_bits)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # So that leaves which are alike share one trace.
 def update_leaf(
-    rules: Sequence[tuple[Stage, Rule]],
-    g: Array,
-    state: dict[str, Array],
-    weight: Any,
-    count: Array | None,
-    seed: Array | None,
-    *,
-    working: np.dtype,
-    output: np.dtype,
-    weight_stream: int | None,
-) -> tuple[Array, dict[str, Array]]:
-    """`count` and the leaf's `seed` decide the noise. They are None if nothing is rounded."""
-    noise = None if count is None else Noise(count, seed)
-    wide_weight = None if weight is None else weight.astype(working)
-    new_state: dict[str, Array] = {}
-    for stage, rule in rules:
-        if not stage.moments:
-            g = rule.emit(g.astype(working), Leaf(wide_weight, 0.0))
-            continue
-        old = tuple(state[name] for name in stage.fields)
-        own_noise = noise and noise._replace(first_stream=len(new_state))
-        g, new = _run_stage(stage, rule, g, old, wide_weight, own_noise, working)
-        new_state.update(zip(stage.fields, new, strict=True))
-    if noise and weight_stream is not None:
-        return round_update(g, weight, output, noise.draw(weight_stream, g.shape)), new_state
-    return cast(g, output), new_state
+    settings: Settings, stages: list[Running], leaf: Leaf, noise: Noise | None
+) -> Result:
+    """The leaf's update and its new state. `noise` is None if nothing is rounded."""
+
+    def rounded(stages: list[Running], leaf: Leaf, noise: Noise | None) -> Result:
+        # A stage may multiply complex values by real ones, whatever the user has set.
+        with jax.numpy_dtype_promotion("standard"):
+            return _update_leaf(settings, stages, leaf, noise)
+
+    def exact(stages: list[Running], leaf: Leaf, noise: Noise | None) -> Result:
+        return rounded(stages, leaf, None)
+
+    return (with_derivative_of(exact, rounded) if noise else rounded)(stages, leaf, noise)

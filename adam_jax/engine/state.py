@@ -1,64 +1,71 @@
-"""Initial state, in Optax's layout."""
+"""Initial state."""
 
 import functools
-from collections.abc import Sized
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import keystr
+from jax import Array
+from jax.tree_util import KeyPath, keystr
 
-from adam_jax.engine.trees import check_leaves
-from adam_jax.stages.base import Stage, zero_count
-from adam_jax.stages.scheduled import LearningRate
-from adam_jax.storage.dtypes import is_inexact, is_narrow
-
-
-@functools.partial(jax.jit, static_argnames="dtype")
-def _filled_like(weight: jax.Array, value: Any, dtype: Any) -> jax.Array:
-    # `full_like` would not depend on the weight, and under jit would lose its sharding.
-    never = weight.real < weight.real
-    return jnp.where(never, jnp.ones([], dtype), jnp.asarray(value).astype(dtype))
+from adam_jax.engine import layouts, trees
+from adam_jax.engine.pipeline import Part, Pipeline, Stored, flat, with_fields
+from adam_jax.storage import placement
+from adam_jax.storage.dtypes import is_inexact, is_narrow_array
+from adam_jax.storage.formats import Arrays, Format
+from adam_jax.storage.master import MASTER_STATES
 
 
-def _initial_array(stage: Stage, position: int, path: Any, weight: Any) -> jax.Array:
-    try:
-        dtype = stage.format.dtype(position, jax.dtypes.result_type(weight))
-    except TypeError as error:
-        raise TypeError(f"params{keystr(path)}: {error}") from None
-    value = stage.initial(stage.moments[position]) if is_inexact(dtype) else 0
-    if isinstance(weight, jax.ShapeDtypeStruct):
-        return jnp.full_like(weight, value, dtype)
-    return _filled_like(weight, value, dtype)
+def _placed(weight: Array, value: Array, offload: bool) -> Array:
+    array = placement.sharded_like(placement.fetched(weight), value)
+    return placement.to_host(array) if offload or placement.on_host(weight) else array
 
 
-def _initial_state(stage: Stage, params: Any) -> Any:
-    state = stage.format.blank(stage.blank_state())
-    for position, name in enumerate(stage.fields):
-        arrays = jax.tree.map_with_path(functools.partial(_initial_array, stage, position), params)
-        state = state._replace(**{name: arrays})
-    return state
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _first_array(
+    storage: Format, field: str, offload: bool, weight: Array, values: Arrays, scalars: Arrays
+) -> Array:
+    values = {name: jnp.asarray(value) for name, value in placement.fetched(values).items()}
+    like = {name: jnp.zeros([], storage.dtype(name, weight.dtype)) for name in storage.fields}
+    if is_inexact(weight.dtype):
+        values = storage.store(values, like, scalars, None)
+    return _placed(weight, values.get(field, like[field]).astype(like[field].dtype), offload)
 
 
-def _is_placeholder(params: Any) -> bool:
-    """Whether this is the childless node on which `optax.tree.map_params` calls `init`."""
-    structure: Any = jax.tree.structure(params)
-    childless = structure.num_nodes == 1 and structure.num_leaves == 0
-    return childless and not isinstance(params, Sized | None)
+def _first_state(part: Part, params: optax.Params, offload: bool) -> optax.OptState:
+    if not isinstance(part, Stored):
+        return part.init(params, offload)
+    if not layouts.has_state(part.stage):
+        return None
+    state = part.format.blank(layouts.blank_state(part.stage, part.mask is not None))
+    scalars = part.format.scalars(state)
+
+    def first_array(field: str, path: KeyPath, weight: Array) -> Array:
+        values = {slot: part.stage.start(slot, weight) for slot in part.stage.slots}
+        try:
+            return _first_array(part.format, field, offload, weight, values, scalars)
+        except TypeError as error:
+            raise TypeError(f"params{keystr(path)}: {error}") from None
+
+    fields = part.format.fields
+    arrays = [jax.tree.map_with_path(functools.partial(first_array, f), params) for f in fields]
+    return with_fields(state, dict(zip(fields, arrays, strict=True)))
 
 
-def initial_states(stages: list[Stage], params: Any, rounds_weights: bool) -> list[Any]:
-    check_leaves(params, "params")
-    states = [_initial_state(stage, params) for stage in stages]
-    if jax.tree.leaves([stage.blank_state() for stage in stages]):
-        return states
-    # Rounding noise needs a count. If there is none, the learning rate keeps one, as it
-    # does under a schedule; but only where needed, so that float32 layouts stay Optax's.
-    place = [type(stage) for stage in stages].index(LearningRate)
-    rounded = jax.tree.leaves((states, params if rounds_weights else None))
-    if any(is_narrow(jax.dtypes.result_type(leaf)) for leaf in rounded):
-        states[place] = optax.ScaleByScheduleState(zero_count())
-    elif _is_placeholder(params):
-        states[place] = zero_count()  # A leaf matches the state with or without the count.
-    return states
+def _master_state(bits: int, params: optax.Params, offload: bool) -> optax.OptState:
+    state_type, dtype = MASTER_STATES[bits]
+    zeros = jax.jit(lambda weight: _placed(weight, jnp.zeros([], dtype), offload))
+    return state_type(
+        jax.tree.map(lambda w: zeros(w) if is_narrow_array(w) else optax.MaskedNode(), params)
+    )
+
+
+def initial_state(pipeline: Pipeline, params: optax.Params) -> optax.OptState:
+    trees.check_leaves(params, "params")
+    params, writer = jax.tree.map(trees.as_array, params), pipeline.writer
+    states = [_first_state(part, params, pipeline.offload) for part in flat(pipeline.parts)]
+    own = (
+        [_master_state(writer.master_bits, params, pipeline.offload)] if writer.master_bits else []
+    )
+    rounded = params if writer.rounds or layouts.is_placeholder(params) else None
+    return layouts.with_rounding_count(pipeline.joined(states, own), rounded)

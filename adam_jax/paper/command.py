@@ -69,8 +69,9 @@ def _parser() -> argparse.ArgumentParser:
         help="repeat with N seeds, from --seed on, and draw their mean and range",
     )  # fmt: skip
     paper.add_argument(
-        "--scale", choices=("quick", "real", "paper"), default="quick",
-        help="quick: minutes, no download; real: about an hour on 2 cores; paper: the paper's own",
+        "--scale", choices=("quick", "real", "large", "paper"), default="quick",
+        help="quick: minutes, no download; real: hours on 2 cores; large: for a GPU; "
+        "paper: the paper's own",
     )  # fmt: skip
     return parser
 

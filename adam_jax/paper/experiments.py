@@ -1,4 +1,4 @@
-"""`adam-jax paper`: the experiments of Kingma and Ba's section 6, at three scales."""
+"""`adam-jax paper`: the experiments of Kingma and Ba's section 6, at four scales."""
 
 import dataclasses
 import functools
@@ -26,15 +26,26 @@ class Size(NamedTuple):
     examples: int | None = None  # All of them.
 
 
+SCALES = ("quick", "real", "large", "paper")
+# By scale. A part with three sizes has the paper's at the large scale too.
 SIZES = {
     "logistic": (Size("digits", 20, 3), Size("mnist", 45, 5), Size("mnist", 45, 7)),
     "words": (Size("synthetic-words", 20, 3), Size("imdb", 40, 5), Size("imdb", 160, 7)),
-    "mlp": (Size("digits", 4, 3, 768), Size("mnist", 30, 3), Size("mnist", 200, 7)),
-    "cnn": (Size("digits", 4, 3, 256), Size("fashion-mnist", 10, 3, 12_800), Size("cifar10", 45, 7)),
+    "mlp": (
+        Size("digits", 4, 3, 768),
+        Size("mnist", 30, 3),
+        Size("mnist", 200, 3),
+        Size("mnist", 200, 7),
+    ),
+    "cnn": (
+        Size("digits", 4, 3, 256),
+        Size("fashion-mnist", 8, 3, 2560),
+        Size("fashion-mnist", 15, 3),
+        Size("cifar10", 45, 7),
+    ),
     "vae": (Size("digits", 10, 3, 512), Size("mnist", 20, 5, 7680), Size("mnist", 100, 9)),
     "regret": (Size("", 10_000, 3), Size("", 100_000, 5), Size("", 1_000_000, 7)),
 }
-SCALES = ("quick", "real", "paper")
 TITLES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar10": "CIFAR-10", "imdb": "IMDB"}
 
 # Each optimizer, and the centre of its grid.
@@ -57,7 +68,7 @@ class Study:
     best_rates: dict[str, float]  # The first seed searches for them, and later ones reuse them.
 
     def size(self, part: str) -> Size:
-        return SIZES[part][SCALES.index(self.scale)]
+        return SIZES[part][: SCALES.index(self.scale) + 1][-1]
 
     def load(self, part: str) -> tuple[Size, data.Split, int]:
         size = self.size(part)

@@ -1,137 +1,175 @@
-"""What a stage is, and the exponential average that stages are made of."""
+"""The contract between a stage and the engine that runs it."""
 
+import copy
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
+import typing
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
-from adam_jax.hyperparameters import Number, checked_decay
-from adam_jax.storage.formats import Arrays, Format, Separate
+from adam_jax.hyperparameters import Allowed, Decay, Number
+from adam_jax.slots import Mean, Size, Slot
+
+Values: TypeAlias = SimpleNamespace  # One leaf's slots, as attributes.
 
 
-def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
-    """Marks a field that selects code. The others are numbers, and may be traced."""
-    return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a stage's `update` knows about the leaf, besides its input and its slots.
 
+    Attributes:
+        t: The step, which counts from 1, as a float.
+        gradient: The gradient as it entered the chain.
+        keep: `keep(**slots)` stores the new values of slots, and returns them as stored.
+            Compute the output from those, and XLA can overwrite the old state in place.
+    """
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
-class Record:
-    """Subclasses are frozen dataclasses and pytrees."""
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
-
-
-def scaled(x: Array, factor: Number) -> Array:
-    """`x * factor` for a real factor, with no implicit promotion when `x` is complex."""
-    return x * jnp.asarray(factor).astype(x.dtype)
-
-
-def nan_unless_finite(x: Array) -> Array:
-    """Zero, for adding: it keeps an infinite gradient in sight."""
-    return scaled(x, 0)
-
-
-def zero_count() -> Array:
-    return jnp.zeros([], jnp.int32)
-
-
-class Decay(Record):
-    """A decay rate β, held as 1 − β: float32 cannot tell β = 1 − 1e-8 from 1."""
-
-    rate: Number
-    corrected: bool = static(default=True)
-
-    @classmethod
-    def of(cls, name: str, beta: Number, corrected: bool = True) -> Self:
-        return cls(1 - checked_decay(name, beta), corrected=bool(corrected))
-
-    def correction(self, step: Number) -> Number:
-        """1 − β**step, accurate for β near 1 and differentiable at β = 0."""
-        if not self.corrected:
-            return 1.0
-        slow = self.rate < 0.5
-        log_beta = jnp.log1p(-jnp.where(slow, self.rate, 0))
-        return jnp.where(slow, -jnp.expm1(step * log_beta), 1 - (1 - self.rate) ** step)
-
-    def fade(self, old: Array, keep_inf: bool = False) -> Array:
-        lost = jnp.minimum(old, jnp.finfo(old.dtype).max) if keep_inf else old
-        return old - scaled(lost, self.rate)
-
-    def average(self, old: Array, new: Array, keep_inf: bool = False) -> Array:
-        return self.fade(old, keep_inf) + scaled(new, self.rate)
-
-
-class Leaf(NamedTuple):
-    """What a rule may know about the leaf, besides its gradient and moments."""
-
-    weight: Any  # None if `update` got no params.
-    resolution: float  # The relative precision of the stored moments.
-
-
-class Rule(NamedTuple):
-    """What a stage does to one leaf, in float32 or wider."""
-
-    emit: Callable[..., Array]  # (g, *new moments, leaf) -> the next stage's g
-    accumulate: Callable[..., Arrays] = lambda g: ()  # (g, *old moments) -> new moments
-
-    def with_mu_in_units(self, old: Array, new: Array) -> "Rule":
-        """The same rule, for a first moment that was held in one unit and will be in another."""
-        per_new = 1 / new
-
-        def accumulate(g: Array, mu: Array, *rest: Array) -> Arrays:
-            mu, *others = self.accumulate(g, scaled(mu, old), *rest)
-            return scaled(mu, per_new), *others
-
-        return Rule(lambda g, mu, *rest: self.emit(g, scaled(mu, new), *rest), accumulate)
-
-
-class Stage(Record):
-    """Hyperparameters, a description of the state, and the rule. This one does nothing."""
-
-    format: Format = static(default=Separate(), kw_only=True)
-
-    # The highest power of the gradient in the moments. Gradients are limited so that it
-    # cannot overflow, unless this is None.
-    power: ClassVar[int | None] = None
-
-    def rule(self, step: Array) -> Rule:
-        """Works out, once, what all leaves share at this step, which counts from 1."""
-        return Rule(lambda g, leaf: g)
+    t: Array
+    gradient: Array
+    keep: Callable[..., Values]
+    _weight: Array | None
 
     @property
-    def moments(self) -> tuple[str, ...]:
-        """The state's fields that hold an array for each leaf. Any other counts steps."""
-        return ()
+    def weight(self) -> Array:
+        """The parameter, in float32 or wider."""
+        if self._weight is None:
+            raise ValueError("This stage needs the weights: call update(grads, state, params).")
+        return self._weight
 
-    @property
-    def fields(self) -> tuple[str, ...]:
-        return self.format.fields(self.moments)
 
-    @property
-    def has_state(self) -> bool:
-        """If not, the stage shares the count of the one before it."""
-        return True
+class Stage:
+    """The base class of a stage: the maths of one idea, on one leaf, in float32 or wider.
 
-    def blank_state(self) -> Any:
-        """The initial state, with None for its moments."""
-        return optax.EmptyState()
+    A subclass annotates its hyperparameters, declares its `slots` and defines `update`. A
+    field's type is `Decay`, `Scalar` for a number that is not negative, or `bool`, `int` or
+    `str`. Numbers are checked when the stage is made and are then traced, so only the last
+    three may select code.
 
-    def typical_mu(self, step: Array) -> Number:
-        """A size that |mu|/√nu is mostly below, and is never seven times as large as."""
-        return 1.0
+    Attributes:
+        slots: The state, as a dict from a name to its kind: `Mean`, `MeanSquare`, `Norm` or `Slot`.
+        elementwise: Each output depends on its own element alone. Row updates need this.
+        waits_for_step: The state stands still on the in-between steps of `optax.MultiSteps`.
+    """
 
-    def initial(self, moment: str) -> Number:
-        return 0
+    slots: ClassVar[Mapping[str, Slot]] = {}
+    elementwise: ClassVar[bool] = False
+    waits_for_step: ClassVar[bool] = False
+    State: ClassVar[Callable[..., tuple]]
+    _kinds: ClassVar[dict[str, object]]  # The annotation of each field.
 
-    def prepare(self, state: Any, params: Any) -> Self:
-        """Calls the user's own functions, outside the library's jit."""
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        """Maps the previous stage's output `g` to this one's, and passes its slots to `at.keep`."""
+        raise NotImplementedError
+
+    def start(self, slot: str, weight: Array) -> Number:
+        """The first value of a slot."""
+        return 0.0
+
+    def between(self, earlier: Sequence["Stage | None"], later: Sequence["Stage | None"]) -> Self:
+        """The stage as it will run among these parts of a `chain`. Optax's parts are None."""
         return self
 
-    def selection(self, params: Any) -> Any:
-        """A tree of bools that says which leaves the stage applies to, or None for all."""
-        return None
+    if TYPE_CHECKING:
+
+        def __init__(self, *hyperparameters: object, **named: object) -> None: ...
+
+    def __init_subclass__(cls) -> None:
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
+        hints = typing.get_type_hints(cls, include_extras=True)
+        cls._kinds = {field.name: hints[field.name] for field in fields}
+        _check_declaration(cls)
+        cls.State = namedtuple(f"{cls.__name__}State", ["count", *cls.slots], module=cls.__module__)  # type: ignore[misc]
+        cls.State.__qualname__ = f"{cls.__qualname__}.State"  # So that pickle can find it.
+        flags = [name for name, kind in cls._kinds.items() if kind in _FLAGS]
+        numbers = [name for name in cls._kinds if name not in flags]
+
+        def flatten(stage: Stage) -> tuple[list[Number], tuple[object, ...]]:
+            fields = vars(stage)
+            return [fields[name] for name in numbers], tuple([fields[name] for name in flags])
+
+        def unflatten(flag_values: tuple[object, ...], values: Sequence[Number]) -> Stage:
+            stage = object.__new__(cls)  # Skips the checks, which placeholders would fail.
+            vars(stage).update(zip(flags + numbers, (*flag_values, *values), strict=True))
+            return stage
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    def __post_init__(self) -> None:
+        for name, kind in self._kinds.items():
+            vars(self)[name] = _checked(name, kind, vars(self)[name])
+
+
+_FLAGS = (bool, int, str)
+
+
+def _range_of(kind: object) -> tuple[object, Allowed | None]:
+    if kind in (Decay, Decay | None):
+        return Decay, Allowed("[0, 1)")
+    if kind is float:
+        return Array, Allowed("(-inf, inf)")
+    base, *notes = typing.get_args(kind) or [kind]
+    return base, next((note for note in notes if isinstance(note, Allowed)), None)
+
+
+def _checked(name: str, kind: object, value: Number) -> object:
+    base, allowed = _range_of(kind)
+    if allowed is None:
+        return bool(value) if kind is bool else value
+    absent = value is None and kind == Decay | None
+    if absent or isinstance(value, Decay) or (allowed.schedule and callable(value)):
+        return value
+    return Decay.of(name, value, allowed.interval) if base is Decay else allowed.check(name, value)
+
+
+def _check_declaration(cls: type[Stage]) -> None:
+    def require(condition: bool, remedy: str) -> None:
+        if not condition:
+            raise TypeError(f"Stage {cls.__name__} {remedy}.")
+
+    require(cls.update is not Stage.update, "must define update(self, g, old, at)")
+    kinds = cls._kinds
+    for name, kind in kinds.items():
+        known = kind in _FLAGS or _range_of(kind)[1] is not None
+        require(known, f"must annotate {name} as Decay, Scalar, bool, int or str")
+    require(isinstance(cls.slots, Mapping), 'needs slots in a dict, such as {"mu": Mean("b1")}')
+    for name, slot in cls.slots.items():
+        require(name.isidentifier() and name != "count", f"cannot call a slot {name!r}")
+        require(isinstance(slot, Slot), f"needs a Mean, MeanSquare, Norm or Slot as {name!r}")
+        if isinstance(slot, Mean | Size):
+            is_decay = _range_of(kinds.get(slot.decay))[0] is Decay
+            require(is_decay, f"has no Decay field {slot.decay!r} for its slot {name!r}")
+        for mean in filter(None, (slot.bounds, slot.centre) if isinstance(slot, Size) else ()):
+            require(isinstance(cls.slots.get(mean), Mean), f"has no Mean slot {mean!r}")
+
+
+def scheduled(stage: Stage) -> bool:
+    return any(map(callable, vars(stage).values()))
+
+
+def on_schedule(stage: Stage, count: Array) -> Stage:
+    """The stage, with each schedule replaced by its value at `count`."""
+    stage = copy.copy(stage)
+    for name, kind in stage._kinds.items():
+        if callable(schedule := vars(stage)[name]):
+            value = schedule(count)
+            vars(stage)[name] = Decay(1 - value) if _range_of(kind)[0] is Decay else value
+    return stage
+
+
+def at_step(stage: Stage, t: Array) -> Stage:
+    """The stage with its numbers in the dtype of `t`, and its decays' corrections worked out."""
+    return jax.tree.map(
+        lambda value: value.at(t) if isinstance(value, Decay) else jnp.asarray(value, t.dtype),
+        stage,
+        is_leaf=lambda value: isinstance(value, Decay),
+    )
+
+
+def abs2(x: Array) -> Array:
+    """|x|², which is real for a complex x too."""
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x

@@ -1,10 +1,10 @@
-"""The count behind `round_stochastically`. The rounding itself follows every last stage."""
+"""The stage behind `round_stochastically`. The rounding itself follows every last stage."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 from jax import Array
 
-from adam_jax.stages.base import Stage, zero_count
+from adam_jax.stages.base import Context, Stage, Values
 
 
 class RoundingState(NamedTuple):
@@ -12,10 +12,7 @@ class RoundingState(NamedTuple):
 
 
 class FinalRounding(Stage):
-    def blank_state(self) -> Any:
-        return RoundingState(zero_count())
+    elementwise = True
 
-    def prepare(self, state: Any, params: Any) -> Self:
-        if params is None:
-            raise ValueError("Rounding needs the weights: call update(grads, state, params).")
-        return self
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        return g.astype(at.weight.dtype)  # Asks for the weights, whatever their dtype.

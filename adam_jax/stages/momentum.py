@@ -1,40 +1,43 @@
-"""Heavy-ball and Nesterov momentum."""
+"""Stages with one moment or none: gradient descent, momentum and Lion."""
 
-from typing import Any
+from typing import Annotated
 
-import optax
+import jax.numpy as jnp
 from jax import Array
 
-from adam_jax.hyperparameters import Number
-from adam_jax.stages.base import Leaf, Rule, Stage, nan_unless_finite, scaled, static
-from adam_jax.storage.formats import Arrays
+from adam_jax.hyperparameters import Allowed, Decay
+from adam_jax.slots import Slot
+from adam_jax.stages.base import Context, Stage, Values
 
 
 class NoMomentum(Stage):
-    """Plain gradient descent, in which an infinite gradient gives NaN as it does elsewhere."""
+    elementwise = True
 
-    def rule(self, step: Array) -> Rule:
-        return Rule(lambda g, leaf: g + nan_unless_finite(g))
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        return g + 0 * g  # An infinite gradient gives NaN, as it does in a stage with slots.
 
 
 class Momentum(Stage):
-    """w = γ·w + g. Emits w, or with `nesterov` looks one step further."""
+    """Heavy-ball momentum, which with `nesterov` looks one step further."""
 
-    momentum: Number
-    nesterov: bool = static()
+    momentum: Annotated[Decay, Allowed("[0, 1]")]
+    nesterov: bool
 
-    @property
-    def moments(self) -> tuple[str, ...]:
-        return ("trace",)
+    slots = {"trace": Slot()}
+    elementwise = True
 
-    def blank_state(self) -> Any:
-        return optax.TraceState(None)
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        new = at.keep(trace=self.momentum.fade(old.trace) + g)
+        return self.momentum.fade(new.trace) + g if self.nesterov else new.trace
 
-    def rule(self, step: Array) -> Rule:
-        def accumulate(g: Array, trace: Array) -> Arrays:
-            return (scaled(trace, self.momentum) + g,)
 
-        def emit(g: Array, trace: Array, leaf: Leaf) -> Array:
-            return accumulate(g, trace)[0] if self.nesterov else trace
+class Lion(Stage):
+    b1: Decay
+    b2: Decay
 
-        return Rule(emit, accumulate)
+    slots = {"mu": Slot()}
+    elementwise = True
+
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        at.keep(mu=self.b2.average(old.mu, g))
+        return jnp.sign(self.b1.average(old.mu, g))

@@ -1,67 +1,71 @@
 """Adam with the L2 norm of past gradients replaced by their L∞ or Lp norm."""
 
+from typing import Annotated
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from adam_jax.hyperparameters import Number
-from adam_jax.stages.base import Leaf, Rule, scaled
-from adam_jax.stages.moments import TwoMoments
-from adam_jax.storage.formats import Arrays
+from adam_jax.hyperparameters import Allowed, Decay, Scalar
+from adam_jax.slots import Mean, Norm
+from adam_jax.stages.base import Context, Stage, Values
 
 
-def _divisor(norm: Array, like: Array) -> Array:
-    return jnp.where(norm == 0, 1, norm).astype(like.dtype)
+def _divisor(norm: Array) -> Array:
+    # Near underflow an average stops fading, and the ratio of two would move a weight for ever.
+    return jnp.where(norm < float(jnp.finfo(norm.dtype).tiny) * 2**24, jnp.inf, norm)
 
 
 @jax.custom_jvp
 def _over(x: Array, norm: Array) -> Array:
-    """x / norm, where a zero norm means that x is zero too."""
-    return x / _divisor(norm, x)
+    """x / norm, or 0 where the norm has faded away."""
+    return x / _divisor(norm)
 
 
 @_over.defjvp
-def _over_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
+def _over_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # JAX's own rule squares the norm, which can underflow.
     ratio = _over(*primals)
-    return ratio, (tangents[0] - scaled(ratio, tangents[1])) / _divisor(primals[1], ratio)
+    with jax.numpy_dtype_promotion("standard"):
+        return ratio, (tangents[0] - ratio * tangents[1]) / _divisor(primals[1])
 
 
-class InfinityNorm(TwoMoments):
-    """Adamax: u = max(β2·u, |g| + ε). Emits m / u."""
+class InfinityNorm(Stage):
+    """Adamax."""
 
-    power = 1
+    b1: Decay
+    b2: Decay
+    eps: Scalar
 
-    def rule(self, step: Array) -> Rule:
-        def accumulate(g: Array, mu: Array, norm: Array) -> Arrays:
-            return self.b1.average(mu, g), jnp.maximum(self.b2.fade(norm.real), abs(g) + self.eps)
+    slots = {"mu": Mean("b1"), "nu": Norm("b2", bounds="mu")}
+    elementwise = True
 
-        return Rule(lambda g, mu, norm, leaf: _over(mu, norm.real), accumulate)
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        u = jnp.maximum(self.b2.fade(old.nu), abs(g) + self.eps)
+        new = at.keep(mu=self.b1.average(old.mu, g), nu=u)
+        return _over(new.mu, new.nu)
 
 
-class LpNorm(TwoMoments):
-    """Holds the norm v^(1/p), as v itself would overflow. Emits m / (corrected norm + ε)."""
+class LpNorm(Stage):
+    """Holds the norm v^(1/p), as v itself would overflow."""
 
-    p: Number
+    p: Annotated[Array, Allowed("[1, inf)")]
+    b1: Decay
+    b2: Decay
+    eps: Scalar
 
-    power = 1
+    slots = {"mu": Mean("b1"), "nu": Norm("b2")}
+    elementwise = True
 
-    def rule(self, step: Array) -> Rule:
-        root = 1 / self.p
-        weight = self.b2.correction(self.p) ** root
-        unbias = self.b2.correction(self.p * step) ** -root
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        weight = self.b2.at(self.p).correction ** (1 / self.p)
+        unbias = self.b2.at(self.p * at.t).correction ** (-1 / self.p)
+        norm = self.hypot(self.b2.fade(old.nu), weight * abs(g))
+        new = at.keep(mu=self.b1.average(old.mu, g), nu=norm)
+        return _over(new.mu, new.nu * unbias + self.eps)
 
-        def accumulate(g: Array, mu: Array, norm: Array) -> Arrays:
-            terms = self.b2.fade(norm.real), abs(g) * weight
-            larger, smaller = jnp.maximum(*terms), jnp.minimum(*terms)
-            # larger·(1 + ratioᵖ)^(1/p), by logarithms: XLA's `**` is much slower on a CPU.
-            negligible = smaller <= larger * 1e-18
-            log_ratio = jnp.log(jnp.where(negligible, 1, _over(smaller, larger)))
-            powered = jnp.where(negligible, 0, jnp.exp(self.p * log_ratio))
-            growth = jnp.exp(root * jnp.log1p(powered))
-            return self.b1.average(mu, g), larger * growth
-
-        def emit(g: Array, mu: Array, norm: Array, leaf: Leaf) -> Array:
-            return _over(mu, norm.real * unbias + self.eps)
-
-        return Rule(emit, accumulate)
+    def hypot(self, a: Array, b: Array) -> Array:
+        """(aᵖ + bᵖ)^(1/p), by logarithms: XLA's `**` is much slower on a CPU."""
+        larger, smaller = jnp.maximum(a, b), jnp.minimum(a, b)
+        ratio = jnp.maximum(_over(smaller, larger), 1e-18)  # Negligible, with a finite logarithm.
+        return larger * jnp.exp(jnp.log(1 + jnp.exp(self.p * jnp.log(ratio))) * (1 / self.p))

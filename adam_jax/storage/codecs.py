@@ -1,29 +1,38 @@
-"""Both moments of a weight in one integer. These layouts are in users' checkpoints.
+"""Both moments of a weight in one integer. These layouts are in users' checkpoints."""
 
-`nu` is in units of the gradient to the given `power`: 2 for Adam's v, 1 for Adamax's u.
-"""
-
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from adam_jax.storage.dtypes import bits_of, from_bits
-from adam_jax.storage.rounding import drop_bits, leading_bits
+from adam_jax.storage.rounding import drop_bits, leading_bits, scramble
 
 Pair = tuple[jax.Array, jax.Array]
 
 
-def encode_16bit(mu: jax.Array, nu: jax.Array, noise: Any, power: int) -> jax.Array:
+def encode_16bit(mu: jax.Array, nu: jax.Array, noise: Sequence[ArrayLike]) -> jax.Array:
     """mu as a bfloat16, above nu as a bfloat16 that trades its sign for a mantissa bit."""
     return leading_bits(mu, 16, noise[0]) << 16 | leading_bits(nu, 15, noise[1]) & 0xFFFF
 
 
-def decode_16bit(word: jax.Array, power: int) -> Pair:
+def decode_16bit(word: jax.Array) -> Pair:
     return from_bits(word & np.uint32(0xFFFF0000)), from_bits((word & 0xFFFF) << 15)
 
 
+def encode_variance(mu: jax.Array, nu: jax.Array, noise: Sequence[ArrayLike]) -> jax.Array:
+    """Holds nu − mu² in place of nu, whose rounding error could be larger than that."""
+    return encode_16bit(mu, jnp.maximum(nu - mu * mu, 0), noise)
+
+
+def decode_variance(word: jax.Array) -> Pair:
+    mu, variance = decode_16bit(word)
+    return mu, variance + mu * mu
+
+
+# Here `nu` is in units of the gradient to the given `power`: 2 for Adam's v, 1 for Adamax's u.
 # The 8-bit word is [sign of mu: 1 | level: 10 | notch: 5]. `level` is nu as a small float,
 # whose top six bits are the exponent of the gradient's scale. That exponent is also the
 # unit of mu, which is enough because mu is never much larger than the scale. `notch` counts
@@ -42,10 +51,10 @@ def _lowest_sixteenth(power: int) -> int:
     return _LOWEST_SCALE - 4 - (2 if power == 1 else 0)
 
 
-def encode_8bit(mu: jax.Array, nu: jax.Array, noise: Any, power: int) -> jax.Array:
+def encode_8bit(mu: jax.Array, nu: jax.Array, noise: Sequence[ArrayLike], power: int) -> jax.Array:
     lowest = _bits_of_two_to(_LOWEST_SCALE * power)
     level = drop_bits(jnp.maximum(bits_of(nu), lowest) - lowest, 18 + power, noise[1])
-    highest = np.uint32(lowest + (_NAN_LEVEL - 1 << 18 + power)).view(np.float32)
+    level = jnp.minimum(level, _NAN_LEVEL)  # As integers, NaNs are above all other floats.
     sixteenths = abs(mu) * from_bits(
         _bits_of_two_to(-_lowest_sixteenth(power)) - (level >> 4 << 23)
     )
@@ -53,9 +62,9 @@ def encode_8bit(mu: jax.Array, nu: jax.Array, noise: Any, power: int) -> jax.Arr
     even = bits_of(sixteenths + 16) - _bits_of_two_to(4)
     by_octave = (bits_of(sixteenths) >> 2) + ((16 << 19) - (_bits_of_two_to(4) >> 2))
     # Evenly spread noise would cut short the tail of a fading mu, so it gets nu's, scrambled.
-    scrambled = jnp.multiply(noise[1], noise[1] | 1)
+    scrambled = scramble(noise[1])
     notch = jnp.minimum(drop_bits(jnp.where(sixteenths < 16, even, by_octave), 19, scrambled), 31)
-    high = jnp.where(nu < highest, level, _NAN_LEVEL) << 5 | bits_of(mu) >> 16 & 0x8000
+    high = level << 5 | bits_of(mu) >> 16 & 0x8000
     # Joined last and in 16 bits, so that XLA stores the word and does not compute it twice.
     return high.astype(jnp.uint16) | notch.astype(jnp.uint16)
 
@@ -68,5 +77,6 @@ def decode_8bit(word: jax.Array, power: int) -> Pair:
     sixteenth = from_bits(sign_and_exponent + _bits_of_two_to(_lowest_sixteenth(power)))
     by_octave = from_bits((notch << 21) + _bits_of_two_to(0))
     mu = jnp.where(notch < 16, notch.astype(jnp.float32), by_octave) * sixteenth
-    nu = from_bits((level << (13 + power)) + _bits_of_two_to(_LOWEST_SCALE * power))
-    return mu, jnp.where(level == _NAN_LEVEL << 5, jnp.nan, nu)
+    nu = (level << (13 + power)) + _bits_of_two_to(_LOWEST_SCALE * power)
+    # As bits, because a NaN constant would trip jax_debug_nans.
+    return mu, from_bits(jnp.where(level == _NAN_LEVEL << 5, 0x7FC00000, nu))

@@ -1,38 +1,42 @@
 """Which dtypes are too narrow to compute in, and what to compute in instead."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-def is_complex(dtype: Any) -> bool:
+def is_complex(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
 
 
-def is_narrow(dtype: Any) -> bool:
+def is_narrow(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
 
 
-def widened(*dtypes: Any) -> np.dtype:
+def is_narrow_array(leaf: object) -> bool:
+    return hasattr(leaf, "dtype") and is_narrow(leaf.dtype)
+
+
+def widened(*dtypes: DTypeLike) -> np.dtype:
     """The smallest dtype, float32 or wider, that holds each of the inexact `dtypes`."""
     wide = [dtype for dtype in dtypes if is_inexact(dtype) and not is_narrow(dtype)]
     return np.result_type(np.float32, *wide)
 
 
-def cast(x: jax.Array, dtype: Any) -> jax.Array:
+def cast(x: Array, dtype: DTypeLike) -> Array:
     """`astype`, for complex values that are known to be real."""
     return (x if is_complex(dtype) else x.real).astype(dtype)
 
 
-def bits_of(x: jax.Array) -> jax.Array:
+def bits_of(x: Array) -> Array:
     return jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
 
 
-def from_bits(bits: jax.Array) -> jax.Array:
+def from_bits(bits: Array) -> Array:
     return jax.lax.bitcast_convert_type(bits, jnp.float32)

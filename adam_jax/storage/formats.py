@@ -1,105 +1,193 @@
-"""State formats: which arrays hold a stage's moments, and how to load and store them."""
+"""State formats: which arrays hold a stage's slots, and how to load and store them."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax import Array
+from jax.typing import DTypeLike
 
-from adam_jax.storage import codecs
+from adam_jax.slots import Mean, MeanSquare, Size, Slot
+from adam_jax.stages.base import Stage
+from adam_jax.storage import codecs, derivatives, placement
 from adam_jax.storage.dtypes import cast, is_complex, is_inexact, is_narrow, widened
-from adam_jax.storage.rounding import round_moment
+from adam_jax.storage.rounding import HALF, round_moment
 
 StateFormat: TypeAlias = Literal["auto", "float32", "16bit", "8bit"]
-Arrays: TypeAlias = tuple[jax.Array, ...]
+Arrays: TypeAlias = dict[str, Array]
 
 CONVERT_HINT = "Convert it with adam_jax.convert_state(state, like=optimizer.init(params))."
 
 
 @dataclasses.dataclass(frozen=True)
 class Separate:
-    """One floating-point array for each moment, as in Optax."""
+    """One floating-point array for each slot, as in Optax."""
 
-    wide: bool = False
-    first_dtype: np.dtype | None = None
+    slots: tuple[tuple[str, Slot], ...]
+    name: StateFormat = "auto"
+    mean_dtype: np.dtype | None = None  # Of the slots that are not sizes.
+    largest_gradient = math.inf
+    largest_exponent = math.inf
 
-    def blank(self, state: Any) -> Any:
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.slots)
+
+    def blank(self, state: optax.OptState) -> optax.OptState:
         return state
 
-    def fields(self, moments: tuple[str, ...]) -> tuple[str, ...]:
-        return moments
+    def scalars(self, state: optax.OptState) -> Arrays:
+        return {}
 
-    def dtype(self, position: int, weight_dtype: np.dtype) -> np.dtype:
+    def next_scalars(self, old: Arrays, stage: Stage, t: Array, grads: optax.Updates) -> Arrays:
+        return {}
+
+    def dtype(self, field: str, weight_dtype: np.dtype) -> np.dtype:
+        slot = dict(self.slots)[field]
         if not is_inexact(weight_dtype):
             return weight_dtype
-        if position == 0 and self.first_dtype is not None:
-            return jax.dtypes.canonicalize_dtype(self.first_dtype)
+        if self.mean_dtype is not None and not isinstance(slot, Size):
+            return jax.dtypes.canonicalize_dtype(self.mean_dtype)
         # Of the narrow types, only bfloat16 has the range for a squared gradient.
-        if weight_dtype == jnp.bfloat16 and not self.wide:
-            return weight_dtype
-        return widened(weight_dtype)
+        narrow = self.name == "16bit" or (self.name == "auto" and weight_dtype == jnp.bfloat16)
+        if not narrow or slot.precise:
+            return widened(weight_dtype)
+        _refuse_complex(weight_dtype)
+        return np.dtype(jnp.bfloat16)
 
-    def accepts(self, position: int, dtype: np.dtype) -> bool:
-        return not is_narrow(dtype) or self.dtype(position, dtype) == dtype
+    def accepts(self, field: str, dtype: np.dtype) -> bool:
+        return not is_narrow(dtype) or self.dtype(field, dtype) == dtype
 
-    def likely_weight_dtype(self, stored: Arrays) -> np.dtype:
-        return stored[-1].dtype
+    def is_lossy(self, stored: Arrays) -> bool:
+        return any(is_narrow(array.dtype) for array in stored.values())
 
-    def load(self, stored: Arrays) -> Arrays:
+    def load(self, stored: Arrays, scalars: Arrays) -> Arrays:
         return stored
 
-    def store(self, moments: Arrays, like: Arrays, noise: Sequence[Any]) -> Arrays:
-        return tuple(
-            round_moment(new.real, old.dtype, bits)
-            if is_narrow(old.dtype)
-            else cast(new, old.dtype)
-            for new, old, bits in zip(moments, like, noise, strict=True)
-        )
+    def reload(self, stored: Arrays, scalars: Arrays, exact: Arrays) -> Arrays:
+        """What was just stored, unless it may have left the range of its dtype."""
+        return exact | {name: x for name, x in stored.items() if x.dtype == jnp.bfloat16}
+
+    def store(self, values: Arrays, like: Arrays, scalars: Arrays, noise: Arrays | None) -> Arrays:
+        """With no `noise` this is a plain cast, which has a derivative."""
+        return {
+            name: round_moment(value.real, like[name].dtype, noise[name])
+            if noise and is_narrow(like[name].dtype)
+            else cast(value, like[name].dtype)
+            for name, value in values.items()
+        }
+
+    def carried_over(
+        self, stored: Arrays, old: Arrays, new: Arrays, noise: Callable[[Array], Array]
+    ) -> Arrays:
+        return stored
 
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Both moments in one integer array, with mu in units of the state's `mu_scale`."""
+    """The slots mu and nu in one integer array, with mu in units of the state's `mu_scale`."""
 
-    state_type: Any
+    state_type: Callable[..., optax.OptState]
+    field: str
     word: type
-    encode: Callable[..., jax.Array]
-    decode: Callable[..., codecs.Pair]
-    power: int = 2
+    encode: Callable[..., Array] = dataclasses.field(compare=False)
+    decode: Callable[[Array], codecs.Pair] = dataclasses.field(compare=False)
     largest_gradient: float = math.inf
-    narrow_mu: bool = False  # Whether mu has so little range that `mu_scale` must follow it.
+    power: int = 2
+    moving_scale: bool = False  # Whether mu has so little range that `mu_scale` must follow it.
+    largest_exponent = 128
 
-    def blank(self, state: Any) -> Any:
-        return self.state_type(state.count, None, jnp.ones([], jnp.float32))
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field,)
 
-    def fields(self, moments: tuple[str, ...]) -> tuple[str, ...]:
-        return self.state_type._fields[1:2]
+    def blank(self, state: optax.OptState) -> optax.OptState:
+        return self.state_type(jnp.zeros([], jnp.int32), None, jnp.ones([], jnp.float32))
 
-    def dtype(self, position: int, weight_dtype: np.dtype) -> np.dtype:
-        if is_complex(weight_dtype):
-            raise TypeError(
-                'packed state cannot hold complex moments. Use state_format="auto", which '
-                "optax.partition can apply to that leaf alone."
-            )
+    def scalars(self, state: optax.OptState) -> Arrays:
+        return {"mu_scale": state.mu_scale}
+
+    def next_scalars(self, old: Arrays, stage: Stage, t: Array, grads: optax.Updates) -> Arrays:
+        scale = old["mu_scale"]
+        if self.moving_scale:
+            scale = _typical_ratio(jax.lax.stop_gradient(stage), t.astype(scale.dtype))
+        return {"mu_scale": derivatives.guarded(old["mu_scale"], scale, (grads, stage))}
+
+    def dtype(self, field: str, weight_dtype: np.dtype) -> np.dtype:
+        _refuse_complex(weight_dtype)
         return np.dtype(self.word if is_inexact(weight_dtype) else bool)
 
-    def accepts(self, position: int, dtype: np.dtype) -> bool:
+    def accepts(self, field: str, dtype: np.dtype) -> bool:
         return dtype == self.word
 
-    def likely_weight_dtype(self, stored: Arrays) -> np.dtype:
-        # Promoted with the gradient's dtype, bfloat16 changes only float16, to float32.
-        return np.dtype(bool if stored[0].dtype == bool else jnp.bfloat16)
+    def is_lossy(self, stored: Arrays) -> bool:
+        return True
 
-    def load(self, stored: Arrays) -> Arrays:
-        return self.decode(stored[0], self.power)
+    def load(self, stored: Arrays, scalars: Arrays) -> Arrays:
+        mu, nu = self.decode(stored[self.field])
+        scale = jax.lax.stop_gradient(scalars["mu_scale"])
+        return {"mu": mu * scale if self.moving_scale else mu, "nu": nu}
 
-    def store(self, moments: Arrays, like: Arrays, noise: Sequence[Any]) -> Arrays:
-        mu, nu = (jax.lax.stop_gradient(moment).astype(jnp.float32) for moment in moments)
-        return (self.encode(mu, nu, noise, self.power),)
+    def reload(self, stored: Arrays, scalars: Arrays, exact: Arrays) -> Arrays:
+        return self.load(stored, scalars)
+
+    def store(self, values: Arrays, like: Arrays, scalars: Arrays, noise: Arrays | None) -> Arrays:
+        if len(values) < 2:
+            raise TypeError("Packed state holds mu and nu together. Pass both in one at.keep.")
+        mu, nu = values["mu"].astype(jnp.float32), values["nu"].astype(jnp.float32)
+        if self.moving_scale:
+            mu *= 1 / scalars["mu_scale"]
+        bits = [noise["mu"], noise["nu"]] if noise else [HALF, HALF]
+        return {self.field: self.encode(*jax.lax.stop_gradient((mu, nu)), bits)}
+
+    def carried_over(
+        self, stored: Arrays, old: Arrays, new: Arrays, noise: Callable[[Array], Array]
+    ) -> Arrays:
+        """Moments that take no part in a step, in the new scale. That changes only a few times."""
+        if not self.moving_scale:
+            return stored
+
+        def rescale(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            moments = self.load({self.field: carry[1]}, old)
+            bits = dict.fromkeys(moments, noise(carry[1]))
+            return jnp.array(False), self.store(moments, {}, new, bits)[self.field]
+
+        def carried(words: Array) -> Array:
+            if words.dtype != self.word:
+                return words
+            # A loop that runs once or never works in place, where `cond` would copy.
+            start = old["mu_scale"] != new["mu_scale"], placement.fetched(words)
+            _, rescaled = jax.lax.while_loop(lambda carry: carry[0], rescale, start)
+            return placement.returned(rescaled, words, offload=False)
+
+        return jax.tree.map(carried, stored)
+
+
+def _typical_ratio(stage: Stage, t: Array) -> Array:
+    """A size that |mu|/√nu is mostly below, and is never seven times as large as."""
+    slots = [slot for slot in map(stage.slots.get, ("mu", "nu")) if isinstance(slot, Mean | Size)]
+    b1, b2 = (getattr(stage, slot.decay).corrected_if(True).at(t) for slot in slots)
+    # Two deviations under pure noise, unless a steady or a lone gradient would not fit.
+    noise, steady = 2 * jnp.sqrt(b1.rate / (2 - b1.rate)), 1 / 7
+    early = jnp.sqrt(b1.correction / b2.correction)
+    lone = b1.rate / jnp.sqrt(b2.rate) / 7
+    ratio = jnp.max(jnp.maximum(jnp.maximum(noise, steady) * early, lone))
+    # In whole octaves, so that moments which sit out a step seldom need a new scale.
+    return jnp.ldexp(t.dtype.type(0.72), jnp.ceil(jnp.log2(ratio / 0.72)).astype(jnp.int32))
+
+
+def _refuse_complex(dtype: np.dtype) -> None:
+    if is_complex(dtype):
+        raise TypeError(
+            'compact state cannot hold complex moments. Use state_format="auto", which '
+            "optax.partition can apply to that leaf alone."
+        )
 
 
 Format: TypeAlias = Separate | Packed
@@ -107,45 +195,84 @@ Format: TypeAlias = Separate | Packed
 
 # Each layout has a field name of its own, so that a checkpoint of another cannot be restored.
 class Moments16BitState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    mu_nu_16bit: Any
-    mu_scale: jax.Array
+    count: Array  # type: ignore[assignment]
+    mu_nu_16bit: optax.Params
+    mu_scale: Array
+
+
+class Variance16BitState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    mu_variance_16bit: optax.Params
+    mu_scale: Array
 
 
 class Moments8BitState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    mu_nu_8bit: Any
-    mu_scale: jax.Array
+    count: Array  # type: ignore[assignment]
+    mu_nu_8bit: optax.Params
+    mu_scale: Array
 
 
 class InfinityNorm8BitState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    mu_norm_8bit: Any
-    mu_scale: jax.Array
+    count: Array  # type: ignore[assignment]
+    mu_norm_8bit: optax.Params
+    mu_scale: Array
 
 
-_packed_8bit = functools.partial(
-    Packed,
-    word=np.uint16,
-    encode=codecs.encode_8bit,
-    decode=codecs.decode_8bit,
-    largest_gradient=codecs.LARGEST_8BIT_GRADIENT,
+def _packed_8bit(state_type: Callable[..., optax.OptState], field: str, power: int) -> Packed:
+    encode = functools.partial(codecs.encode_8bit, power=power)
+    decode = functools.partial(codecs.decode_8bit, power=power)
+    limit = codecs.LARGEST_8BIT_GRADIENT
+    return Packed(state_type, field, np.uint16, encode, decode, limit, power, power == 2)
+
+
+MOMENTS_16BIT = Packed(
+    Moments16BitState, "mu_nu_16bit", np.uint32, codecs.encode_16bit, codecs.decode_16bit
 )
-_16BIT = Packed(Moments16BitState, np.uint32, codecs.encode_16bit, codecs.decode_16bit)
-_8BIT = {
-    2: _packed_8bit(Moments8BitState, narrow_mu=True),
-    1: _packed_8bit(InfinityNorm8BitState, power=1),
-}
-PACKED_BY_STATE_TYPE = {packed.state_type: packed for packed in (_16BIT, *_8BIT.values())}
+VARIANCE_16BIT = Packed(
+    Variance16BitState,
+    "mu_variance_16bit",
+    np.uint32,
+    codecs.encode_variance,
+    codecs.decode_variance,
+)
+MOMENTS_8BIT = _packed_8bit(Moments8BitState, "mu_nu_8bit", power=2)
+NORM_8BIT = _packed_8bit(InfinityNorm8BitState, "mu_norm_8bit", power=1)
+PACKED = {f.field: f for f in (MOMENTS_16BIT, VARIANCE_16BIT, MOMENTS_8BIT, NORM_8BIT)}
 
 
-def choose_format(name: StateFormat = "auto", first_dtype: Any = None, power: int = 2) -> Format:
+def check_name(name: StateFormat) -> None:
     if name not in get_args(StateFormat):
         raise ValueError(f"state_format must be one of {get_args(StateFormat)}, but got {name!r}.")
-    if first_dtype is None:
-        return {"16bit": _16BIT, "8bit": _8BIT[power]}.get(name) or Separate(name == "float32")
-    if name != "auto":
-        raise ValueError(f"state_format={name!r} sets how mu is stored, so leave mu_dtype out.")
-    if not is_inexact(np.dtype(first_dtype)):
-        raise ValueError(f"Moments need a floating-point dtype, but got {np.dtype(first_dtype)}.")
-    return Separate(first_dtype=np.dtype(first_dtype))
+
+
+def _pair_format(slots: Mapping[str, Slot], name: StateFormat) -> Packed | None:
+    mu, nu = slots.get("mu"), slots.get("nu")
+    if not (len(slots) == 2 and isinstance(mu, Mean) and isinstance(nu, Size)):
+        return None
+    if name == "16bit" and nu.centre:
+        return VARIANCE_16BIT
+    if mu.precise or nu.precise:
+        return None
+    if name == "8bit" and nu.bounds:
+        return MOMENTS_8BIT if isinstance(nu, MeanSquare) else NORM_8BIT
+    return MOMENTS_16BIT if name == "16bit" else None
+
+
+def choose_format(stage: Stage, name: StateFormat, mean_dtype: DTypeLike | None = None) -> Format:
+    check_name(name)
+    if mean_dtype is not None:
+        mean_dtype = np.dtype(mean_dtype)
+        if name != "auto":
+            raise ValueError(f"state_format={name!r} sets how mu is stored, so leave mu_dtype out.")
+        if not is_inexact(mean_dtype):
+            raise ValueError(f"Moments need a floating-point dtype, but got {mean_dtype}.")
+    packed = _pair_format(stage.slots, name)
+    narrowable = [
+        slot for slot in stage.slots.values() if isinstance(slot, Size) or not slot.precise
+    ]
+    if name == "8bit" and narrowable and not packed:
+        raise ValueError(
+            f'state_format="8bit" cannot hold the stage {type(stage).__name__}: it needs just two '
+            'slots, a Mean "mu" and a "nu" that bounds it. Use state_format="16bit".'
+        )
+    return packed or Separate(tuple(stage.slots.items()), name, mean_dtype)

@@ -1,72 +1,82 @@
 """Stochastic rounding: up or down, with the odds that make the result right on average."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 from adam_jax.storage.dtypes import bits_of, from_bits
 
-HALF = np.array(1 << 31, np.uint32)  # As noise, this rounds to nearest.
+HALF = np.uint32(1 << 31)  # As noise, this rounds to nearest.
+_LARGEST_BFLOAT16 = float(jnp.finfo(jnp.bfloat16).max)
 
 
-@jax.custom_jvp
-def straight_through(exact: jax.Array, rounded: jax.Array) -> jax.Array:
-    """The value of `rounded` with the derivative of `exact`."""
-    return rounded
-
-
-@straight_through.defjvp
-def _straight_through_jvp(primals: Any, tangents: Any) -> Any:
-    return straight_through(*primals), tangents[0].astype(primals[1].dtype)
-
-
-def drop_bits(bits: jax.Array, count: int, noise: Any) -> jax.Array:
+def drop_bits(bits: Array, count: int, noise: ArrayLike) -> Array:
     """`bits / 2**count`, rounded stochastically."""
-    return (bits + (noise >> (32 - count))) >> count
+    return (bits + (jnp.asarray(noise) >> (32 - count))) >> count
 
 
-def leading_bits(x: jax.Array, spare: int, noise: Any) -> jax.Array:
+def scramble(noise: ArrayLike) -> Array:
+    """Noise that is as uniform, but has lost its pattern. `HALF` stays as it is."""
+    return jnp.square(noise) + noise
+
+
+def leading_bits(x: Array, spare: int, noise: ArrayLike) -> Array:
     """The float32 pattern of `x`, rounded to lose its last `spare` bits."""
     # Noise must not carry into infinity, or out of a NaN.
-    safe = abs(x) < float(jnp.finfo(jnp.bfloat16).max)
-    return drop_bits(bits_of(x), spare, jnp.where(safe, noise, np.uint32(0)))
+    return drop_bits(bits_of(x), spare, jnp.where(abs(x) < _LARGEST_BFLOAT16, noise, np.uint32(0)))
 
 
-def _as_bfloat16(bits: jax.Array) -> jax.Array:
+def _as_bfloat16(bits: Array) -> Array:
+    """The same as `astype` on a value that is already rounded, and faster on a CPU."""
     return jax.lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
 
 
-def _onto_grid(x: jax.Array, dtype: Any, noise: Any) -> jax.Array:
+def subnormal_shift(x: Array, small: Array, dtype: DTypeLike) -> Array:
+    """Moves `small` values to the first normal octave, which is spaced like the subnormals."""
+    return jnp.where(small, jnp.copysign(np.float32(jnp.finfo(dtype).smallest_normal), x), 0)
+
+
+def onto_grid(x: Array, dtype: DTypeLike, noise: ArrayLike) -> Array:
     """Rounds float32 values that are within the range of `dtype` to ones that it holds."""
     info = jnp.finfo(dtype)
     spare = 23 - info.nmant
     if dtype == jnp.bfloat16:
-        return from_bits(drop_bits(bits_of(x), spare, noise) << spare)
-    # Subnormals are spaced like the first normal octave, so they are rounded there.
-    normal = np.float32(info.smallest_normal)
-    shift = jnp.where(abs(x) < normal, jnp.copysign(normal, x), 0)
+        return from_bits((bits_of(x) + (jnp.asarray(noise) >> 16)) & np.uint32(0xFFFF0000))
+    shift = subnormal_shift(x, abs(x) < float(info.smallest_normal), dtype)
     return from_bits(leading_bits(x + shift, spare, noise) << spare) - shift
 
 
-def round_moment(x: jax.Array, dtype: Any, noise: Any) -> jax.Array:
-    """`x` in the narrow `dtype`. Values beyond its range saturate, and NaN stays NaN."""
-    x, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
-    if dtype == jnp.bfloat16:
-        return straight_through(x, _as_bfloat16(leading_bits(x, 16, noise)))
-    # Rounded up, a value far below the smallest would make for a huge step.
-    held = jnp.where(abs(x) < float(jnp.finfo(dtype).smallest_subnormal), 0, x)
-    rounded = _onto_grid(jnp.clip(held, -largest, largest), dtype, noise)
-    return straight_through(x, rounded.astype(dtype))
+def round_to(x: Array, dtype: DTypeLike, noise: ArrayLike) -> Array:
+    """`x` in the narrow `dtype`. NaN stays NaN, and noise makes no infinity."""
+    x = x.astype(jnp.float32)
+    in_range = abs(x) < float(jnp.finfo(dtype).max)
+    if dtype != jnp.bfloat16:
+        return jnp.where(in_range, onto_grid(x, dtype, noise), x).astype(dtype)
+    rounded, cut = drop_bits(bits_of(x), 16, noise), bits_of(x) >> 16
+    # XLA's CPU back end must store this result, and not compute it again for each reader,
+    # which is four times slower. Its versions differ in what they accept as the last operation.
+    if jax.__version_info__ < (0, 11):
+        return from_bits(jnp.where(in_range, rounded, cut) << 16).astype(dtype)
+    return jnp.where(in_range, _as_bfloat16(rounded), _as_bfloat16(cut))
 
 
-def round_update(update: jax.Array, weight: jax.Array, dtype: Any, noise: Any) -> jax.Array:
+def round_moment(x: Array, dtype: DTypeLike, noise: ArrayLike) -> Array:
+    """`round_to`, where values beyond the range of `dtype` saturate."""
+    if dtype != jnp.bfloat16:
+        info = jnp.finfo(dtype)
+        # Rounded up, a value far below the smallest would make for a huge step.
+        x = jnp.where(abs(x) < float(info.smallest_subnormal), 0, x)
+        x = jnp.clip(x, -float(info.max), float(info.max))
+    return round_to(x, dtype, noise)
+
+
+def round_update(update: Array, weight: Array, dtype: DTypeLike, noise: ArrayLike) -> Array:
     """The update, in `dtype`, that lands a narrow weight on a rounding of `weight + update`."""
     start, exact = weight.astype(jnp.float32), update.astype(jnp.float32)
     in_range = abs(start + exact) < float(jnp.finfo(weight.dtype).max)
-    step = _onto_grid(start + exact, weight.dtype, noise) - start
-    if dtype == jnp.bfloat16:  # The same as `astype`, which on a CPU is several times slower.
-        bits = jnp.where(in_range, drop_bits(bits_of(step), 16, HALF), bits_of(exact) >> 16)
-        return straight_through(update, _as_bfloat16(bits))
-    return straight_through(update, jnp.where(in_range, step, exact).astype(dtype))
+    step = onto_grid(start + exact, weight.dtype, noise) - start
+    if dtype == jnp.bfloat16:
+        return _as_bfloat16(jnp.where(in_range, bits_of(step) + 0x8000, bits_of(exact)) >> 16)
+    return jnp.where(in_range, step, exact).astype(dtype)

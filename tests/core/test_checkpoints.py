@@ -12,6 +12,7 @@ import pytest
 from flax import serialization
 
 import adam_jax
+from tests import reference
 from tests.helpers import (
     FORMATS,
     OPTAX_NAMES,
@@ -29,6 +30,11 @@ GRADS = {"w": noisy(20, 256, (1e-4, 10))}
 
 def halves(dtype=jnp.float32):
     return [{"w": jnp.asarray(half, dtype)} for half in np.split(GRADS["w"], 2)]
+
+
+def large_run(rate):
+    parts = optax.MultiSteps(adam_jax.adamw(rate), 3), adam_jax.average_weights(0.9)
+    return adam_jax.chain(*parts, state_format="16bit", master_bits=24)
 
 
 @pytest.fixture(params=["orbax", "flax"])
@@ -64,7 +70,10 @@ def test_bfloat16_adam_moves_both_ways(reload):
     pair = optax.adam(0.1), adam_jax.adam(0.1)
     for first, second in (pair, pair[::-1]):
         _, params, state = run(first, halves(jnp.bfloat16)[0])
-        chex.assert_trees_all_equal(reload(state, second.init(params)), state, strict=True)
+        restored = reload(state, second.init(params))
+        chex.assert_trees_all_equal(restored, state, strict=True)
+        updates, _, _ = run(second, halves(jnp.bfloat16)[1], params, restored)
+        assert relative_error(updates["w"], -0.1 * reference.adam(GRADS["w"])[10:]) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -76,12 +85,14 @@ def test_bfloat16_adam_moves_both_ways(reload):
         ("centered", jnp.bfloat16),
         ("16bit", jnp.float32),
         ("8bit", jnp.bfloat16),
+        ("large run", jnp.bfloat16),
     ],
 )
 def test_a_resumed_run_has_the_same_bits(name, dtype, reload):
-    tx, (early, late) = OPTIMIZERS[name](0.01), halves(dtype)
+    make = {**OPTIMIZERS, "large run": large_run}[name]
+    tx, (early, late) = make(0.01), halves(dtype)
     _, params, state = run(tx, early)
-    fresh = OPTIMIZERS[name](0.01)
+    fresh = make(0.01)
     resumed = run(fresh, late, params, reload(state, fresh.init(params)))
     chex.assert_trees_all_equal(resumed[1:], run(tx, optax.tree.cast(GRADS, dtype))[1:])
 
@@ -139,7 +150,7 @@ def test_migrating_optax_16_bit_state(name, dtype):
     with pytest.raises(TypeError, match="convert_state"):
         run(ours, late, params, state)
     converted = adam_jax.convert_state(state, ours.init(params))
-    assert optax.tree.get(run(ours, late, params, converted)[2], "count") == 10
+    assert optax.tree.get(run(ours, late, params, converted)[2], "rounding_count") == 10
     chex.assert_trees_all_equal(adam_jax.convert_state(converted, state), state, strict=True)
 
 
@@ -154,10 +165,10 @@ def test_a_checkpoint_whose_nu_has_overflowed_gives_no_nan(name):
 
 
 def test_moments_beyond_the_8_bit_range_keep_their_ratio():
-    _, params, state = run(optax.adam(1.0), np.full((50, 4), 1e12, np.float32))
+    _, params, state = run(optax.adam(1.0), np.full((50, 1024), 1e12, np.float32))
     tx = adam_jax.adam(1.0, state_format="8bit")
-    update, _ = tx.update(jnp.zeros(4), adam_jax.convert_state(state, tx.init(params)))
-    np.testing.assert_allclose(update, -0.9, rtol=0.25)
+    update, _ = tx.update(jnp.zeros(1024), adam_jax.convert_state(state, tx.init(params)))
+    np.testing.assert_allclose(update.mean(), -0.9, rtol=0.15)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Inside Optax's wrappers, and training real models in Linen, NNX and Equinox."""
 
+import functools
+
 import chex
 import equinox as eqx
 import flax.linen as nn
@@ -11,7 +13,7 @@ import pytest
 from flax.training.train_state import TrainState
 
 import adam_jax
-from tests.helpers import OPTIMIZERS, noisy, run, types
+from tests.helpers import OPTIMIZERS, mean, noisy, run, types
 
 WRAPPERS = {
     "inject_hyperparams": lambda make: optax.inject_hyperparams(make)(
@@ -23,6 +25,10 @@ WRAPPERS = {
         {"x": make(0.1), "y": make(0.01), "unused": make(1.0)}, {"a": "x", "b": "y"}
     ),
     "apply_if_finite": lambda make: optax.apply_if_finite(make(0.1), 5),
+}
+CHAINS = {
+    "chain": lambda rate: adam_jax.chain(optax.clip(1.0), adam_jax.adam(rate)),
+    "chain with no count": lambda rate: adam_jax.chain(optax.MultiSteps(optax.sgd(rate, 0.9), 2)),
 }
 
 
@@ -38,17 +44,47 @@ def test_wrappers_give_what_they_give_with_optax(wrapper, name):
 @pytest.mark.parametrize("name", ["adam", "momentum", "8bit"])
 @pytest.mark.parametrize("wrapper", ["MultiSteps", "apply_if_finite", "partition"])
 def test_wrappers_on_16_bit_weights(wrapper, name):
-    params = {"a": jnp.ones(4, jnp.bfloat16), "b": jnp.ones(4, jnp.float16)}
-    grads = jax.tree.map(lambda weight: jnp.stack([weight] * 6), params)
-    _, new, _ = run(WRAPPERS[wrapper](OPTIMIZERS[name]), grads, params)
-    assert types(new) == types(params)
-    assert all((weight < 1).all() for weight in new.values())
+    def final_weights(*dtypes):
+        params = {key: jnp.ones(16384, dtype) for key, dtype in zip("ab", dtypes, strict=True)}
+        grads = jax.tree.map(lambda weight: jnp.stack([weight] * 60), params)
+        tx = WRAPPERS[wrapper](lambda rate: OPTIMIZERS[name](rate / 1000))
+        _, new, _ = run(tx, grads, params)
+        assert types(new) == types(params)
+        return [1 - mean(weight) for weight in new.values()]
+
+    actual = final_weights(jnp.bfloat16, jnp.float16)
+    np.testing.assert_allclose(actual, final_weights("f", "f"), rtol=0.04)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: optax.apply_if_finite(tx, 3),
+        lambda tx: optax.conditionally_mask(tx, lambda step: step >= 0),
+        lambda tx: optax.conditionally_transform(tx, lambda step: step >= 0),
+    ],
+)
+def test_conditional_sgd_with_16_bit_gradients_and_float32_weights(wrap, dtype):
+    grads = jnp.asarray(noisy(3, 16384, mean=4.0) * 2**-18, dtype)  # Steps below float16's range.
+    start = noisy(1, 16384, seed=1)[0] * 1e-6
+    _, weights, _ = run(wrap(adam_jax.sgd(1e-3)), grads, start)
+    np.testing.assert_allclose(mean(weights - start), -3e-3 * mean(grads), rtol=0.03)
+
+
+def test_the_count_for_rounding_does_not_hide_another():
+    weights = jnp.ones(3, jnp.bfloat16)
+    for tx in (
+        optax.inject_hyperparams(adam_jax.sgd)(0.1),
+        optax.chain(optax.scale_by_schedule(lambda count: 1.0), adam_jax.sgd(0.1)),
+    ):
+        assert optax.tree.get(tx.update(weights, tx.init(weights), weights)[1], "count") == 1
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [*OPTIMIZERS, *CHAINS])
 def test_map_params_reaches_the_moments_and_nothing_else(name, dtype):
-    tx, params = OPTIMIZERS[name](0.1), {"w": jnp.ones(3, dtype)}
+    tx, params = {**OPTIMIZERS, **CHAINS}[name](0.1), {"w": jnp.ones(3, dtype)}
     state = tx.init(params)
     mapped = optax.tree.map_params(tx, lambda _, label: label, state, {"w": "moment"})
     assert mapped == jax.tree.map(lambda leaf: "moment" if leaf.ndim else leaf, state)
@@ -69,14 +105,21 @@ def error(predictions):
     return ((predictions - TARGETS) ** 2).mean()
 
 
-@pytest.mark.parametrize("state_format", ["auto", "8bit"])
+def large_run(**options):
+    parts = optax.clip(1.0), adam_jax.adamw(0.02, **options), adam_jax.average_weights(0.9)
+    return adam_jax.chain(*parts, state_format="8bit", master_bits=24, offload=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [(functools.partial(adam_jax.adamw, 0.02), jnp.float32), (large_run, jnp.bfloat16)],
+    ids=["adamw", "large run"],
+)
 class TestFrameworks:
-    def test_linen(self, state_format):
+    def test_linen(self, make, dtype):
         model = nn.Sequential([nn.Dense(16), nn.tanh, nn.Dense(1)])
-        tx = adam_jax.adamw(0.02, state_format=state_format)
-        state = TrainState.create(
-            apply_fn=model.apply, params=model.init(jax.random.key(0), INPUTS), tx=tx
-        )
+        params = optax.tree.cast(model.init(jax.random.key(0), INPUTS), dtype)
+        state = TrainState.create(apply_fn=model.apply, params=params, tx=make())
 
         @jax.jit
         def step(state):
@@ -88,13 +131,11 @@ class TestFrameworks:
             state = step(state)
         assert error(model.apply(state.params, INPUTS)) < 0.01
 
-    def test_nnx(self, state_format, nnx):
-        rngs = nnx.Rngs(0)
-        model = nnx.Sequential(nnx.Linear(4, 16, rngs=rngs), nnx.tanh, nnx.Linear(16, 1, rngs=rngs))
-        tx = adam_jax.adamw(
-            0.02, state_format=state_format, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
-        )
-        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    def test_nnx(self, make, dtype, nnx):
+        linear = functools.partial(nnx.Linear, rngs=nnx.Rngs(0), param_dtype=dtype)
+        model = nnx.Sequential(linear(4, 16), nnx.tanh, linear(16, 1))
+        mask = jax.tree.map(lambda x: x.ndim > 1, nnx.state(model, nnx.Param))
+        optimizer = nnx.Optimizer(model, make(mask=mask), wrt=nnx.Param)
 
         @nnx.jit
         def step(model, optimizer):
@@ -104,20 +145,29 @@ class TestFrameworks:
             step(model, optimizer)
         assert error(model(INPUTS)) < 0.01
 
-    def test_equinox(self, state_format):
-        model = eqx.nn.MLP(4, 1, 16, 1, jnp.tanh, key=jax.random.key(0))
-        weights = eqx.filter(model, eqx.is_array)
-        tx = adam_jax.adamw(
-            0.02, state_format=state_format, mask=jax.tree.map(lambda x: x.ndim > 1, weights)
-        )
+    def test_equinox(self, make, dtype):
+        model = eqx.nn.MLP(4, 1, 16, 1, jnp.tanh, dtype=dtype, key=jax.random.key(0))
+        weights, rest = eqx.partition(model, eqx.is_array)
+        tx = make(mask=jax.tree.map(lambda x: x.ndim > 1, weights))
         state = tx.init(weights)
 
         @eqx.filter_jit
         def step(model, state):
             grads = eqx.filter_grad(lambda model: error(jax.vmap(model)(INPUTS)))(model)
             updates, state = tx.update(grads, state, model)
-            return eqx.apply_updates(model, updates), state
+            weights = optax.apply_updates(eqx.filter(model, eqx.is_array), updates)
+            return eqx.combine(weights, rest), state
 
         for _ in range(100):
             model, state = step(model, state)
         assert error(jax.vmap(model)(INPUTS)) < 0.01
+
+
+def test_an_nnx_mask_decays_what_it_selects(nnx):
+    model = nnx.Linear(
+        2, 2, kernel_init=nn.initializers.ones, bias_init=nn.initializers.ones, rngs=nnx.Rngs(0)
+    )
+    params = nnx.state(model, nnx.Param)
+    tx = adam_jax.adamw(1.0, weight_decay=0.5, mask=jax.tree.map(lambda x: x.ndim > 1, params))
+    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, optax.tree.zeros_like(params))
+    assert (model.kernel[0, 0], model.bias[0]) == (0.5, 1.0)

@@ -1,13 +1,24 @@
 """Extreme gradients and hyperparameters, on which Optax is silently wrong."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import adam_jax
 from tests import reference
-from tests.helpers import ADAPTIVE, OPTIMIZERS, adam_bound, adam_chain, adamax_chain, updates_of
+from tests.helpers import (
+    ADAPTIVE,
+    OPTIMIZERS,
+    adam_bound,
+    adam_chain,
+    adamax_chain,
+    run,
+    updates_of,
+)
 
 ALL_ADAPTIVE = {**ADAPTIVE, "chain": adam_chain, "adamax chain": adamax_chain}
 LARGEST = np.finfo(np.float32).max
@@ -30,7 +41,7 @@ def test_decay_near_one(make, beta):
 
 
 @pytest.mark.parametrize("make", [adam_jax.adam, adam_chain])
-def test_recovers_from_a_huge_gradient(make):
+def test_a_huge_gradient_gives_the_exact_steps(make):
     grads = np.float32([1e21, 1, 1])
     np.testing.assert_allclose(updates_of(make(1e-3), grads), -1e-3 * reference.adam(grads), 1e-5)
 
@@ -42,6 +53,29 @@ def test_huge_gradients_move_weights_as_ordinary_ones_do(name, dtype):
     tx = ADAPTIVE[name](1.0, round_updates=False)
     updates = updates_of(tx, jnp.asarray(signs * np.array([1.0, 1e21, 3e38]), dtype))
     np.testing.assert_allclose(updates[:, 1:], updates[:, [0, 0]], rtol=0.02, atol=0.02)
+
+
+def test_recovery_from_a_huge_gradient_takes_79_000_steps():
+    steps = -updates_of(adam_jax.adam(1.0), np.float32([1e21] + [1] * 90_000))
+    assert steps[1000:70_000].max() < 0.02
+    assert 79_000 < 1000 + np.argmax(steps[1000:] > 0.5) < 80_000
+
+
+@pytest.mark.parametrize("make", [adam_jax.adamax, functools.partial(adam_jax.lp_adam, p=3)])
+def test_moments_that_are_too_small_to_fade_move_no_weight(make):
+    """Where they stick depends on the hardware: on subnormals, or a little above them."""
+    tx = make(1.0, eps=0.0)
+    mu, nu = np.float32([7e-45, 1e-37]), np.float32([7e-43, 1e-35])
+    update, _ = tx.update(
+        jnp.zeros(2), optax.tree.set(tx.init(mu), mu=mu, nu=nu, count=jnp.int32(10**6))
+    )
+    np.testing.assert_array_equal(update, 0)
+
+
+def test_a_traced_decay_of_one():
+    grads = np.float32([2, -3])
+    steps = jax.jit(lambda decay: run(adam_jax.rmsprop(0.1, decay, initial_scale=1.0), grads)[0])
+    np.testing.assert_allclose(steps(1.0), -0.1 * grads, rtol=1e-6)
 
 
 def test_sgd_is_never_limited():

@@ -24,17 +24,22 @@ BAD = {
     "weight_decay": [-1.0],
     "p": [0.5, np.inf],
 }
-REQUIRED = {"learning_rate": 0.1, "p": 2, "b1": 0.9, "b2": 0.999}
+REQUIRED = {"learning_rate": 0.1, "p": 2, "b1": 0.9, "b2": 0.999, "decay": 0.9}
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(adam_jax.__all__) - {"convert_state", "round_stochastically"})
-)
+FACTORIES = [
+    name
+    for name in adam_jax.__all__
+    if inspect.isfunction(make := getattr(adam_jax, name))
+    and BAD.keys() & inspect.signature(make).parameters.keys()
+]
+
+
+@pytest.mark.parametrize("name", FACTORIES)
 def test_hyperparameters_out_of_range(name):
     make = getattr(adam_jax, name)
     accepted = inspect.signature(make).parameters
     good = {key: value for key, value in REQUIRED.items() if key in accepted}
-    assert BAD.keys() & accepted.keys()
     for key in BAD.keys() & accepted.keys():
         for value in [*BAD[key], np.nan]:
             with pytest.raises(ValueError, match=rf"{key} must be in [\[(].*{key}={value}"):

@@ -1,9 +1,10 @@
 """The optimizers under JAX's transformations, and what XLA makes of them."""
 
-import functools
 import pickle
+import pydoc
 import subprocess
 import sys
+from importlib import metadata
 
 import chex
 import jax
@@ -14,7 +15,26 @@ import pytest
 
 import adam_jax
 from tests import reference
-from tests.helpers import FORMATS, OPTIMIZERS, adam_chain, noisy, relative_error, run, step
+from tests.helpers import (
+    FORMATS,
+    OPTIMIZERS,
+    adam_chain,
+    noisy,
+    relative_error,
+    run,
+    step,
+    temporary_bytes,
+)
+
+CHAINS = {
+    "optax.chain": adam_chain,
+    "chain": lambda rate: adam_jax.chain(
+        adam_jax.scale_by_moments(),
+        adam_jax.bias_correction(),
+        adam_jax.add_decayed_weights(0.1),
+        optax.scale_by_learning_rate(rate),
+    ),
+}
 
 
 def test_vmap_over_hyperparameters():
@@ -55,15 +75,47 @@ def test_lowers_for_every_platform(name):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("name", [*OPTIMIZERS, "chain"])
+@pytest.mark.parametrize("name", [*OPTIMIZERS, *CHAINS])
 def test_a_donated_step_has_no_temporary_as_large_as_a_weight(name, dtype):
-    tx = {**OPTIMIZERS, "chain": adam_chain}[name](0.1)
-    if name in ("amsgrad", "centered") and dtype == jnp.bfloat16:
-        pytest.skip("XLA keeps one intermediate result here; see docs/performance.md")
     params = jax.ShapeDtypeStruct((256, 512), dtype)
-    donated = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
-    compiled = donated.lower(params, jax.eval_shape(tx.init, params), params).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < params.size // 8
+    assert temporary_bytes({**OPTIMIZERS, **CHAINS}[name](0.1), params) < params.size // 8
+
+
+def test_accumulating_around_8_bits_needs_no_more_scratch_than_optax():
+    params = jax.ShapeDtypeStruct((256, 512), jnp.bfloat16)
+    ours = adam_jax.chain(optax.MultiSteps(adam_jax.adamw(0.1, state_format="8bit"), 4))
+    theirs = optax.MultiSteps(optax.adamw(0.1), 4)
+    assert temporary_bytes(ours, params) < temporary_bytes(theirs, params) + params.size // 8
+
+
+@pytest.mark.parametrize("name", ["adam", "8bit", "momentum"])
+def test_export_with_symbolic_shapes(name):
+    tx, weights = OPTIMIZERS[name](0.01), jnp.bfloat16(noisy(6, 5))
+    abstract = jax.ShapeDtypeStruct(jax.export.symbolic_shape("a, b"), jnp.bfloat16)
+    update = jax.jit(lambda w: tx.update(w, tx.init(w), w)[0])
+    chex.assert_trees_all_equal(jax.export.export(update)(abstract).call(weights), update(weights))
+
+
+def test_init_under_jit_does_not_compute_the_weights():
+    tx = adam_jax.chain(optax.trace(0.9), adam_jax.adam(0.1), master_bits=32)
+    init = jax.jit(lambda key: tx.init(jax.random.normal(key, (512, 512), jnp.bfloat16)))
+    compiled = init.lower(jax.random.key(0)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1024
+    assert "xor" not in compiled.as_text()
+
+
+def test_very_many_leaves_are_not_compiled_as_one_program(caplog):
+    tx, params = adam_jax.adam(0.1), [jnp.ones(2, jnp.bfloat16)] * 1100
+    with jax.log_compiles():
+        updates, _ = tx.update(params, tx.init(params), params)
+    assert "Compiling jit(update_leaf)" in caplog.text and "_compiled_step" not in caplog.text
+    np.testing.assert_allclose(np.float64(updates).mean(), -0.1, rtol=0.01)
+
+
+def test_8_bits_make_no_nan_on_the_way():
+    tx, weights = adam_jax.adam(0.5, state_format="8bit"), jnp.ones(3)
+    with jax.disable_jit(), jax.debug_nans():
+        assert (tx.update(weights, tx.init(weights), weights)[0] < 0).all()
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -127,6 +179,15 @@ def test_schedules_and_masks_may_be_plain_python():
     for _ in range(2):
         params, state = step(tx, params, state, [0.0, 0.0])
     assert params == [0.5, -1.0]
+
+
+def test_names_and_reprs():
+    assert repr(adam_jax.chain(adam_jax.nadam(0.1, b1=0.8), master_bits=24)) == (
+        "adam_jax.chain(adam_jax.nadam(0.1, b1=0.8), master_bits=24)"
+    )
+    text = pydoc.render_doc(adam_jax.nadamw, renderer=pydoc.plaintext)
+    assert "function nadamw" in text and "nesterov: bool = True" in text
+    assert adam_jax.__version__ == metadata.version("adam-jax")
 
 
 def test_importing_touches_no_device_and_no_flax():

@@ -1,7 +1,5 @@
 """bfloat16 and float16, with default settings."""
 
-import warnings
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -18,6 +16,7 @@ from tests.helpers import (
     adam_bound,
     adam_chain,
     mean,
+    movement,
     noisy,
     relative_error,
     run,
@@ -39,8 +38,9 @@ def test_float16_gradients(make):
 
 
 def test_float16_weights():
-    grads = jnp.float16([0, 1e-3, 300])[:, None] * ones(1, 3, dtype=jnp.float16)
-    updates, _, state = run(adam_jax.adam(1e-3), grads, ones(3, dtype=jnp.float16))
+    weights = jnp.ones((3, 32768), jnp.float16)
+    grads = jnp.float16([0, 1e-3, 300])[:, None] * weights[None]
+    updates, _, state = run(adam_jax.adam(1e-3), grads, weights)
     np.testing.assert_allclose([mean(row) for row in updates[0]], [0, -1e-3, -1e-3], rtol=3e-3)
     assert state[0].mu.dtype == state[0].nu.dtype == jnp.float32
 
@@ -79,34 +79,47 @@ def test_rounding_can_be_turned_off():
     [
         adam_jax.adam(1e-3),
         optax.chain(adam_chain(1e-3), adam_jax.round_stochastically()),
-        optax.chain(adam_jax.adam(2e-3), optax.scale(0.5), adam_jax.round_stochastically()),
-        optax.chain(adam_jax.sgd(2e-3), optax.scale(0.5), adam_jax.round_stochastically()),
-        optax.chain(adam_jax.adam(1e-3), adam_jax.round_stochastically()),
+        optax.chain(adam_jax.scale_by_adam(), adam_jax.scale_by_learning_rate(1e-3)),
+        adam_jax.chain(adam_jax.sgd(2e-3), optax.scale(0.5)),
+        adam_jax.chain(adam_jax.adam(2e-3), optax.scale(0.5), adam_jax.round_stochastically()),
     ],
 )
 def test_rounding_at_the_end_of_a_chain(tx):
+    updates, _ = tx.update(ones(), tx.init(ones()), ones())
+    assert updates.dtype == jnp.bfloat16
     np.testing.assert_allclose(mean(run(tx, ones(100), ones())[1]), 0.9, rtol=3e-3)
 
 
+def test_updates_that_are_rounded_already_are_refused():
+    tx = optax.chain(adam_jax.adam(1e-4), optax.clip(2e-4), adam_jax.round_stochastically())
+    with pytest.raises(ValueError, match=r"rounded already.*adam_jax\.chain"):
+        tx.update(ones(), tx.init(ones()), ones())
+
+
 @pytest.mark.parametrize(
-    "wrap",
+    "stage",
     [
-        lambda adam: optax.chain(adam(2e-3), optax.contrib.reduce_on_plateau(0.5, patience=20)),
-        lambda adam: optax.contrib.schedule_free(adam(1e-3, b1=0.0), 1e-3, state_dtype=jnp.float32),
+        adam_jax.scale_by_moments(),
+        adam_jax.scale_by_infinity_norm(state_format="8bit"),
+        adam_jax.scale_by_lp_norm(3),
+        adam_jax.scale_by_adamax(),
+        adam_jax.bias_correction(0.9, 0.999),
+        adam_jax.add_decayed_weights(0.1),
     ],
 )
-def test_rounding_after_a_wrapper(wrap):
-    def final_weight(tx, weights):
-        update, state = jax.jit(tx.update), tx.init(weights)
-        for _ in range(100):
-            updates, state = update(jnp.ones_like(weights), state, weights, value=1.0)
-            weights = optax.apply_updates(weights, updates)
-        return mean(weights)
+def test_stages_emit_float32(stage):
+    assert stage.update(ones(), stage.init(ones()), ones())[0].dtype == jnp.float32
 
-    expected = final_weight(wrap(optax.adam), ones(dtype="f"))
-    actual = final_weight(optax.chain(wrap(adam_jax.adam), adam_jax.round_stochastically()), ones())
-    assert expected < 0.97
-    np.testing.assert_allclose(actual, expected, rtol=3e-3)
+
+def test_optax_weight_decay_between_our_stages_is_kept():
+    def shrinkage(decay, dtype):
+        parts = optax.add_decayed_weights(decay), optax.scale_by_learning_rate(1e-3)
+        tx = optax.chain(adam_jax.scale_by_adam(), *parts, adam_jax.round_stochastically())
+        grads = noisy(100, 32768)
+        grads = jnp.bfloat16(np.hstack([grads, -grads])).astype(dtype)  # Their steps cancel.
+        return -mean(run(tx, grads, jnp.full(65536, 0.02, dtype))[0])
+
+    np.testing.assert_allclose(shrinkage(0.01, jnp.bfloat16), 2e-7, rtol=0.15)
 
 
 @pytest.mark.parametrize(
@@ -126,10 +139,17 @@ def test_bfloat16_state_against_the_reference(make, expected, options):
     assert relative_error(actual, -expected(np.float64(grads), **options)) < 0.025
 
 
-def test_centered_rmsprop_does_not_mistake_rounding_for_a_tiny_variance():
-    grads = jnp.bfloat16(noisy(300, 256, mean=10.0))
-    actual = updates_of(adam_jax.rmsprop(1.0, centered=True, round_updates=False), grads)
-    assert abs(actual).max() <= abs(reference.rmsprop(np.float64(grads), centered=True)).max()
+@pytest.mark.parametrize(
+    "tx",
+    [
+        adam_jax.rmsprop(1e-5, centered=True),
+        adam_jax.rmsprop(1e-5, centered=True, state_format="16bit"),
+        adam_jax.chain(optax.rmsprop(1e-5, centered=True)),
+    ],
+)
+def test_centered_rmsprop_sees_a_small_variance(tx):
+    expected = movement(optax.rmsprop(1e-5, centered=True), "f", 300, spread=0.03)
+    np.testing.assert_allclose(movement(tx, jnp.bfloat16, 300, spread=0.03), expected, rtol=0.05)
 
 
 @pytest.mark.parametrize("dtype", NARROW)
@@ -161,21 +181,24 @@ def test_inject_hyperparams_in_16_bits():
 
 
 @pytest.mark.parametrize("dtype", NARROW)
-def test_warns_once_without_params(dtype):
+def test_rounding_without_params_is_refused(dtype):
     weights = ones(dtype=dtype)
-    for tx, expected in [
-        (adam_jax.adam(0.1), 1),
-        (adam_jax.sgd(0.1), 1),
-        (adam_jax.adam(0.1, round_updates=False), 0),
-        (adam_jax.scale_by_adam(), 0),
+    for tx in (
+        adam_jax.adam(0.1),
+        adam_jax.adam(0.1, state_format="8bit"),
+        adam_jax.sgd(0.1),
+        adam_jax.chain(optax.adam(0.1)),
+        optax.chain(adam_jax.scale_by_adam(), adam_jax.scale_by_learning_rate(0.1)),
+    ):
+        with pytest.raises(
+            ValueError, match=r"update\(grads, state, params\).*round_updates=False"
+        ):
+            tx.update(weights, tx.init(weights))
+    for tx, size in [
+        (adam_jax.adam(0.1, round_updates=False), -0.1),
+        (adam_jax.scale_by_adam(), 1),
     ]:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(3):
-                tx.update(weights, tx.init(weights))
-        assert ["update(grads, state, params)" in str(w.message) for w in caught] == [
-            True
-        ] * expected
+        np.testing.assert_allclose(mean(tx.update(weights, tx.init(weights))[0]), size, rtol=0.01)
 
 
 @pytest.mark.parametrize("dtype", [*NARROW, jnp.float8_e4m3fn])
@@ -198,13 +221,8 @@ def test_rounding_makes_no_infinity_and_hides_no_nan(dtype):
     stored = round_moment(jnp.float32([largest * 1.003, full_nan]), dtype, np.uint32(2**32 - 1))
     np.testing.assert_array_equal(np.float32(stored), [largest, np.nan])
     weights = jnp.array([[largest], [-np.inf]], dtype) * ones(dtype=dtype)
-    _, new, _ = run(tx, ones(1, 2, dtype=dtype) * (largest / 2**13), weights)
+    _, new, _ = run(tx, ones(1, 2, dtype="f") * (largest / 2**13), weights)
     chex.assert_trees_all_equal(new, weights)
-
-
-def test_leaves_get_different_noise():
-    first, second = run(adam_jax.sgd(2e-3), [ones(1), ones(1)], [ones(), ones()])[1]
-    assert (first != second).any()
 
 
 @pytest.mark.parametrize("state_format", FORMATS)

@@ -115,6 +115,16 @@ def test_early_steps_and_lone_gradients_have_their_full_size(state_format, b1, b
         )
 
 
+def test_a_frozen_leaf_keeps_its_moments(state_format):
+    tx, params = adam_jax.adam(0.1, state_format=state_format), [jnp.ones(1024)] * 2
+    _, state = tx.update(params, tx.init(params))
+    (_, before), _ = adam_jax.read_moments(state)
+    state = jax.lax.fori_loop(0, 500, lambda _, s: tx.update([params[0], None], s)[1], state)
+    (_, after), _ = adam_jax.read_moments(state)
+    np.testing.assert_allclose(after, before, rtol=1 / 8)
+    np.testing.assert_allclose(after.mean(), 0.1, rtol=0.05)
+
+
 def test_float64_weights(state_format, x64):
     grads = np.float64([[1], [1e300]]) * np.ones((1, 2, 256))
     updates = updates_of(adam_jax.adam(1.0, state_format=state_format), grads)

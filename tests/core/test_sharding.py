@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -18,6 +19,11 @@ from tests.helpers import FORMATS, OPTIMIZERS, noisy, step
 COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
 SPECS = {"bfloat16": P("x", "y"), "float32": P(None, "y"), "float16": P("x")}
 WEIGHTS = {dtype: jnp.asarray(noisy(64, 72), dtype) for dtype in SPECS}
+
+
+def chain(rate):
+    parts = optax.trace(0.5), adam_jax.sgd(rate), adam_jax.average_weights(0.5)
+    return adam_jax.chain(*parts, master_bits=24)
 
 
 def make_mesh(kind=AxisType.Auto):
@@ -43,9 +49,11 @@ def assert_sharded_like(state, params):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("name", ["adam", "adamax", "centered", "momentum", "16bit", "8bit"])
+@pytest.mark.parametrize(
+    "name", ["adam", "adamax", "centered", "momentum", "16bit", "8bit", "chain"]
+)
 def test_sharded_state_needs_no_collective_and_has_the_same_bits(name, kind):
-    tx, mesh = OPTIMIZERS[name](0.01), make_mesh(kind)
+    tx, mesh = {**OPTIMIZERS, "chain": chain}[name](0.01), make_mesh(kind)
     advance, alone = (
         jax.jit(functools.partial(step, tx)),
         jax.device_put(WEIGHTS, jax.devices("cpu")[0]),
@@ -62,6 +70,14 @@ def test_sharded_state_needs_no_collective_and_has_the_same_bits(name, kind):
         actual = three_steps(advance, params, state)
     assert_sharded_like(actual, params)
     chex.assert_trees_all_equal(jax.device_get(actual), expected)
+
+
+@pytest.mark.parametrize("tx", [adam_jax.adam(0.1), adam_jax.rmsprop(0.1, initial_scale=1.0)])
+def test_the_state_of_an_integer_leaf_is_sharded_too(tx):
+    params = jax.device_put(
+        {"n": jnp.ones((8, 8), int), "w": jnp.ones((8, 8))}, NamedSharding(make_mesh(), P("x"))
+    )
+    assert_sharded_like(jax.jit(tx.init)(params), params)
 
 
 @pytest.mark.parametrize("state_format", FORMATS)

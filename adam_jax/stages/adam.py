@@ -1,0 +1,89 @@
+"""Adam's two moments, and the variants that change one line of them.
+
+Each emits its step without bias correction, which `Correction` then applies.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from adam_jax.hyperparameters import Decay, Scalar
+from adam_jax.slots import Mean, MeanSquare
+from adam_jax.stages.base import Context, Stage, Values, abs2
+
+
+class Moments(Stage):
+    """Adam."""
+
+    b1: Decay
+    b2: Decay
+    eps: Scalar
+    eps_root: Scalar
+    nesterov: bool = False
+    eps_hat: bool = False
+
+    slots = {"mu": Mean("b1"), "nu": MeanSquare("b2", bounds="mu")}
+    elementwise = True
+
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        new = at.keep(**self.averages(g, old))
+        return self.direction(new.mu, g, at.t) / self.divisor(new.nu)
+
+    def averages(self, g: Array, old: Values) -> dict[str, Array]:
+        return {"mu": self.b1.average(old.mu, g), "nu": self.b2.average(old.nu, abs2(g))}
+
+    def direction(self, m: Array, g: Array, t: Array) -> Array:
+        """m, or with `nesterov` what it would be after one more step with this gradient."""
+        if not self.nesterov:
+            return m
+        return self.b1.average(m * (self.b1.correction / self.b1.at(t + 1).correction), g)
+
+    def divisor(self, v: Array) -> Array:
+        """√v + ε, with ε shrunk to match a v that is not yet corrected."""
+        c2 = 1.0 if self.eps_hat else self.b2.correction
+        return self.b2.root(v, self.eps_root * c2) + self.eps * jnp.sqrt(c2)
+
+
+class MaxMoments(Moments):
+    """AMSGrad: divides by the largest corrected v so far, or the largest raw v."""
+
+    raw_max: bool = False
+
+    slots = {"mu": Mean("b1"), "nu": MeanSquare("b2"), "nu_max": MeanSquare("b2")}
+
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        c2 = 1.0 if self.raw_max else self.b2.correction
+        v = at.keep(**self.averages(g, old)).nu
+        new = at.keep(nu_max=jnp.maximum(old.nu_max, v * (1 / c2)))
+        return new.mu / self.divisor(new.nu_max * c2)
+
+
+class Belief(Moments):
+    """AdaBelief: v averages how far the gradient is from its mean, so it does not bound m."""
+
+    slots = {"mu": Mean("b1"), "nu": MeanSquare("b2")}
+
+    def averages(self, g: Array, old: Values) -> dict[str, Array]:
+        m = self.b1.average(old.mu, g)
+        return {"mu": m, "nu": self.b2.average(old.nu, abs2(g - m)) + self.eps_root}
+
+    def divisor(self, v: Array) -> Array:
+        return self.b2.root(v) + self.eps * jnp.sqrt(self.b2.correction)
+
+
+class Rectified(Moments):
+    """RAdam: shortens Adam's step while v rests on few samples, and at first leaves v out."""
+
+    threshold: float = 5.0
+
+    def divisor_at(self, v: Array, t: Array) -> Array:
+        c2 = self.b2.correction
+        rho_inf = 2 / self.b2.rate - 1
+        rho = rho_inf - 2 * t * (1 - c2) / c2
+        ready = rho >= self.threshold
+        variance_ratio = (rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)
+        r = jnp.sqrt(jnp.where(ready, variance_ratio, 1))
+        return jnp.where(ready, self.divisor(v) * (1 / r), jnp.sqrt(c2))
+
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        new = at.keep(**self.averages(g, old))
+        return self.direction(new.mu, g, at.t) / self.divisor_at(new.nu, at.t)

@@ -1,0 +1,50 @@
+"""Stages without slots: the learning rate, weight decay and LAMB's trust ratio."""
+
+from typing import Annotated
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from adam_jax.hyperparameters import Allowed
+from adam_jax.stages.base import Context, Stage, Values
+
+
+class Identity(Stage):
+    elementwise = True
+
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        return g
+
+
+class LearningRate(Stage):
+    learning_rate: Annotated[Array, Allowed("(-inf, inf)", schedule=True)]
+    flip_sign: bool = True
+
+    elementwise = True
+
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        return g * (-self.learning_rate if self.flip_sign else self.learning_rate)
+
+
+def learning_rate_stage(rate: optax.ScalarOrSchedule | None, flip_sign: bool = True) -> Stage:
+    """With no rate, Optax leaves both the size and the sign alone."""
+    return Identity() if rate is None else LearningRate(rate, flip_sign)
+
+
+class WeightDecay(Stage):
+    weight_decay: Annotated[Array, Allowed("[0, inf)", schedule=True)]
+
+    elementwise = True
+
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        return g + self.weight_decay * at.weight
+
+
+class TrustRatio(Stage):
+    """Gives a leaf's update the norm of its weights, unless either is zero."""
+
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        weight_norm, update_norm = optax.safe_norm(at.weight, 0.0), optax.safe_norm(g, 0.0)
+        either_zero = (weight_norm == 0) | (update_norm == 0)
+        return g * (jnp.where(either_zero, 1, weight_norm) / jnp.where(either_zero, 1, update_norm))

@@ -1,0 +1,75 @@
+"""Where arrays live: on which devices, and in their memory or the host's."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+
+def on_host(leaf: object) -> bool:
+    return isinstance(leaf, Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
+
+
+def fetched(tree: optax.Params) -> optax.Params:
+    """`tree` in device memory."""
+    return jax.tree.map(
+        lambda x: jax.device_put(x, jax.memory.Space.Device) if on_host(x) else x, tree
+    )
+
+
+def to_host(leaf: Array) -> Array:
+    return jax.device_put(leaf, jax.memory.Space.Host)
+
+
+def returned(new: optax.Params, old: optax.Params, offload: bool) -> optax.Params:
+    """`new`, in the memory that `old` came from, or with `offload` in the host's."""
+    if not (offload or any(map(on_host, jax.tree.leaves(old)))):
+        return new
+    return jax.tree.map(
+        lambda x, was: to_host(x) if on_host(was) or (offload and x.ndim) else x, new, old
+    )
+
+
+class Stream:
+    """Brings the state of one leaf after another from the host, if that is where it lives."""
+
+    def __init__(self, offload: bool) -> None:
+        self.offload = offload
+        self.last_returned: optax.Params = None
+
+    def fetch(self, home: optax.Params) -> optax.Params:
+        if self.last_returned is not None:
+            # Or XLA would fetch all leaves at once, and need all the memory that was saved.
+            home, _ = jax.lax.optimization_barrier((home, self.last_returned))
+        return fetched(home)
+
+    def put_back(self, new: optax.Params, home: optax.Params) -> optax.Params:
+        moved = returned(new, home, self.offload)
+        if moved is not new:
+            self.last_returned = moved
+        return moved
+
+
+def sharded_like(weight: Array, value: Array) -> Array:
+    """`value` in the weight's shape, with the sharding that XLA will find for the weight.
+
+    Under jit, `full_like` would not depend on the weight, and would lose its sharding. XLA sees
+    through these comparisons only after it has spread shardings, and then drops the weight.
+    """
+    never = jax.lax.platform_dependent(
+        weight.real,
+        cpu=lambda x: x.astype(jnp.uint8) < 0,
+        default=lambda x: (x != 0).astype(jnp.int32) < (x != 0).astype(jnp.int32),
+    )
+    return jnp.where(never, jnp.logical_not(value).astype(value.dtype), value)
+
+
+def placed_like(array: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
+    """`array` where `like` is, if `like` was put somewhere on purpose."""
+    if isinstance(like, jax.core.Tracer):
+        return to_host(array) if on_host(like) else array
+    sharding = getattr(like, "sharding", None)
+    abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    if sharding is None or abstract or not getattr(like, "committed", True):
+        return array
+    return jax.device_put(array, sharding)
