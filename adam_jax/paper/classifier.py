@@ -1,7 +1,6 @@
 """`adam-jax train`: one classifier, one optimizer, and its accuracy on held-out data."""
 
 import functools
-import inspect
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +24,10 @@ def _optimizer(name: str, learning_rate: float, state_format: str) -> MakeOptimi
     make = getattr(adam_jax, name)
     if not 0 < learning_rate < np.inf:
         raise InputError(f"--learning-rate must be a positive number, but got {learning_rate}.")
-    if state_format == "auto":
-        return make
-    if "state_format" not in inspect.signature(make).parameters:
-        raise InputError(
-            f"{name} has one state format. Drop --state-format, or use --optimizer adam."
-        )
+    try:
+        make(learning_rate, state_format=state_format)
+    except ValueError as error:
+        raise InputError(f"{name} has no such format. Use --state-format 16bit.") from error
     return functools.partial(make, state_format=state_format)
 
 
@@ -50,7 +47,8 @@ def train_and_report(
     make_optimizer = _optimizer(optimizer, learning_rate, state_format)
     if (model, dataset) == ("cnn", "imdb"):
         raise InputError("The cnn needs images, and imdb is text. Use --model logistic or mlp.")
-    if plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+    kinds = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}  # That one needs TeX.
+    if plot.suffix[1:].lower() not in kinds:
         raise InputError(f"Cannot draw into {plot}. Give --plot a .png, .svg or .pdf name.")
     loaded = data.load(dataset, data_dir)
     network = models.classifier(model, loaded.classes)

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -13,15 +13,19 @@ DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10", "imdb")
 EXPERIMENTS = ("logistic", "mlp", "cnn", "bias-correction", "regret")
 DEFAULT_RATES = {
     **dict.fromkeys(("adam", "adamw", "nadam", "nadamw", "amsgrad", "rmsprop"), 1e-3),
+    **{"adabelief": 1e-3, "radam": 1e-3, "lamb": 1e-2, "lion": 1e-4},
     **{"adamax": 2e-3, "adamaxw": 2e-3, "sgd": 0.1},
 }
 
 
 def _parser() -> argparse.ArgumentParser:
-    def positive(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError(f"must be 1 or more, but got {text}")
-        return int(text)
+    def between(least: int, most: int) -> Callable[[str], int]:
+        def integer(text: str) -> int:
+            if not least <= int(text) <= most:
+                raise argparse.ArgumentTypeError(f"must be from {least:,} to {most:,}, not {text}")
+            return int(text)
+
+        return integer
 
     def experiment(name: str) -> str:
         if name not in EXPERIMENTS:
@@ -29,10 +33,15 @@ def _parser() -> argparse.ArgumentParser:
         return name
 
     common = argparse.ArgumentParser(add_help=False)
-    common.add_argument("--seed", type=int, default=0, help="for weights, batches and dropout")
+    common.add_argument(
+        "--seed",
+        type=between(-(10**18), 10**18),
+        default=0,
+        help="for weights, batches and dropout",
+    )
     common.add_argument(
         "--data-dir", type=Path, metavar="DIR",
-        help="read the publisher's files from DIR or DIR/<dataset>, and download nothing",
+        help="read the publisher's files from DIR or its subfolders, and download nothing",
     )  # fmt: skip
     parser = argparse.ArgumentParser(
         prog="adam-jax", description="Train Flax models with adam_jax."
@@ -43,8 +52,12 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--dataset", choices=DATASETS, default="digits")
     train.add_argument("--model", choices=("logistic", "mlp", "cnn"), default="mlp")
     train.add_argument("--optimizer", choices=DEFAULT_RATES, default="adam")
-    train.add_argument("--learning-rate", type=float, help="default: 0.001; adamax 0.002; sgd 0.1")
-    train.add_argument("--epochs", type=positive, help="default: 40 for digits, otherwise 2")
+    train.add_argument(
+        "--learning-rate", type=float, help="default: 0.001 for adam, and one that suits each other"
+    )
+    train.add_argument(
+        "--epochs", type=between(1, 10_000), help="default: 40 for digits, otherwise 2"
+    )
     train.add_argument("--state-format", choices=get_args(StateFormat), default="auto")
     train.add_argument(
         "--dtype",
@@ -65,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         "--out", type=Path, required=True, metavar="DIR", help="for figures and JSON"
     )
     paper.add_argument(
-        "--seeds", type=positive, default=1, metavar="N",
+        "--seeds", type=between(1, 100), default=1, metavar="N",
         help="repeat with N seeds, from --seed on, and draw their mean and range",
     )  # fmt: skip
     paper.add_argument(
@@ -78,6 +91,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = vars(_parser().parse_args(arguments))
+    if options["data_dir"] and options.get("dataset") == "digits":
+        sys.exit("adam-jax: digits needs no files. Say with --dataset what --data-dir holds.")
+    if options["data_dir"] and options.get("scale") == "quick":
+        sys.exit("adam-jax: the quick scale reads no files. Add --scale real to use --data-dir.")
     try:
         from adam_jax.paper import classifier, experiments
     except ModuleNotFoundError as error:

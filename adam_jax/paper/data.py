@@ -67,11 +67,8 @@ _FIRST_LABELS = {(5, 0, 4, 1, 9, 2, 1, 3): "mnist", (9, 0, 0, 3, 0, 2, 7, 2): "f
 
 def _idx_dataset(name: str, folder: Path) -> Dataset:
     def find(file_name: str) -> Path:
-        stem = file_name.removesuffix(".gz")
-        # Some unpackers restore the name that is inside the archive, which has a dot.
-        for spelling in (file_name, stem, stem.replace("-idx", ".idx")):
-            if (folder / spelling).is_file():
-                return folder / spelling
+        if path := files.find(file_name, name, folder):
+            return path
         raise files.missing(file_name, name, folder)
 
     paths = [find(file_name) for file_name in files.IDX_NAMES]
@@ -133,7 +130,10 @@ def reviews(data_dir: Path | None) -> tuple[Split, Split]:
 
 
 def _bag_of_words(train: Split, test: Split) -> Dataset:
-    words = CountVectorizer(max_features=10_000, dtype=np.int32).fit(train.inputs)
+    try:
+        words = CountVectorizer(max_features=10_000, dtype=np.int32).fit(train.inputs)
+    except ValueError as error:
+        raise InputError("The reviews hold no words. Point --data-dir at IMDB's files.") from error
     train, test = (
         Split((words.transform(texts) > 0).toarray(), labels) for texts, labels in (train, test)
     )

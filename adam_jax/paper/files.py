@@ -11,6 +11,7 @@ import pooch
 
 from adam_jax.paper import InputError
 
+LARGEST_DATA_SET = 512 * 2**20
 IDX_NAMES = [
     f"{split}-{kind}-ubyte.gz"
     for split in ("train", "t10k")
@@ -63,12 +64,13 @@ def folder_of(dataset: str, data_dir: Path | None) -> Path:
             raise InputError(
                 f"{data_dir} is not a folder. Give --data-dir the folder with the files."
             )
-        return data_dir / dataset if (data_dir / dataset).is_dir() else data_dir
+        return data_dir
     url, checksums = SOURCES[dataset]
     cache = Path(pooch.os_cache("adam-jax")) / dataset
-    for name, checksum in checksums.items():
+    downloads = pooch.create(cache, url, registry=checksums, retry_if_failed=3)
+    for name in checksums:
         try:
-            pooch.retrieve(url + name, checksum, name, cache, progressbar=True)
+            downloads.fetch(name, progressbar=True)
         except (OSError, ValueError) as error:
             cause = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
             raise InputError(
@@ -76,6 +78,27 @@ def folder_of(dataset: str, data_dir: Path | None) -> Path:
                 "yourself and pass --data-dir."
             ) from error
     return cache
+
+
+def _plain(name: str) -> str:
+    """A name without what unpackers and other loaders change: case, punctuation and `.gz`."""
+    return re.sub(r"[-_.]", "", name.lower().removesuffix(".gz"))
+
+
+def find(name: str, dataset: str, folder: Path) -> Path | None:
+    """The publisher's file, up to three folders down, and not under another data set's name."""
+    others = {_plain(other) for other in SOURCES if other != dataset}
+
+    def folders(path: Path) -> set[str]:
+        return set(map(_plain, path.relative_to(folder).parts[:-1]))
+
+    paths = (path for depth in range(4) for path in sorted(folder.glob("*/" * depth + "*")))
+    matches = [
+        path
+        for path in paths
+        if _plain(path.name) == _plain(name) and path.is_file() and not folders(path) & others
+    ]
+    return min(matches, key=lambda path: _plain(dataset) not in folders(path), default=None)
 
 
 def missing(name: str, dataset: str, folder: Path) -> InputError:
@@ -88,26 +111,42 @@ def damaged(file: Path | str, why: object) -> InputError:
     return InputError(f"{file} is truncated or damaged ({why}). Download it again.")
 
 
+def _check_size(size: int, source: Path) -> None:
+    if size > LARGEST_DATA_SET:
+        raise InputError(
+            f"{source} holds over {LARGEST_DATA_SET >> 20} MiB, which is the limit, packed or "
+            "unpacked. Use the publisher's own file."
+        )
+
+
 def read(file: Path) -> bytes:
     """The file's contents, unpacked. Browsers unpack a .gz and keep its name, so bytes decide."""
+    _check_size(file.stat().st_size, file)
     contents = file.read_bytes()
-    try:
-        return gzip.decompress(contents) if contents.startswith(b"\x1f\x8b") else contents
-    except (EOFError, OSError, zlib.error) as error:
-        raise damaged(file, error) from error
+    if contents.startswith(b"\x1f\x8b"):
+        try:
+            contents = gzip.GzipFile(fileobj=io.BytesIO(contents)).read(LARGEST_DATA_SET + 1)
+        except (EOFError, OSError, zlib.error) as error:
+            raise damaged(file, error) from error
+    _check_size(len(contents), file)
+    return contents
 
 
 def members(dataset: str, folder: Path, pattern: str) -> dict[str, bytes]:
     """The files whose paths end in `pattern`, from the dataset's archive or its unpacked tree."""
     wanted = re.compile(f"(?:^|/)({pattern})$")
     (name,) = SOURCES[dataset][1]
-    archive = next(folder.glob(name.removesuffix(".gz") + "*"), None)
-    if archive is None or not archive.is_file():
-        paths = ((wanted.search(path.as_posix()), path) for path in sorted(folder.rglob("*")))
-        found = {match[1]: path.read_bytes() for match, path in paths if match}
+    archive = find(name, dataset, folder)
+    if archive is None:
+        folder = folder / dataset if (folder / dataset).is_dir() else folder
+        matches = ((wanted.search(path.as_posix()), path) for path in sorted(folder.rglob("*")))
+        paths = {match[1]: path for match, path in matches if match and path.is_file()}
+        _check_size(sum(path.stat().st_size for path in paths.values()), folder)
+        found = {member: path.read_bytes() for member, path in paths.items()}
     else:
         try:
             with tarfile.open(fileobj=io.BytesIO(read(archive)), mode="r:") as tar:
+                _check_size(sum(entry.size for entry in tar), archive)
                 entries = ((wanted.search(entry.name), tar.extractfile(entry)) for entry in tar)
                 found = {match[1]: file.read() for match, file in entries if match and file}
         except tarfile.TarError as error:

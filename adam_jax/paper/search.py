@@ -33,8 +33,15 @@ def remembered(run: Run, folder: Path, description: str, together: bool) -> Run:
     def file(rate: float) -> Path:
         return folder / f"{hashlib.sha256(f'{description} {rate}'.encode()).hexdigest()[:16]}.run"
 
+    def is_saved(rate: float) -> bool:
+        try:
+            curve = json.loads(file(rate).read_text())
+        except (FileNotFoundError, ValueError):  # A full disk or a crash can leave part of one.
+            return False
+        return isinstance(curve, list) and bool(curve)
+
     def recall(rates: Sequence[float]) -> list[Curve]:
-        to_do = [rate for rate in rates if not file(rate).exists()]
+        to_do = [rate for rate in rates if not is_saved(rate)]
         for group in [to_do] if together and to_do else [[rate] for rate in to_do]:
             for rate, curve in zip(group, run(group), strict=True):
                 write_json(file(rate), curve)

@@ -35,7 +35,9 @@ def test_train(options, tmp_path, capsys):
     [
         ("--dataset imdb --model cnn", "Use --model logistic or mlp"),
         ("--dataset mnist --data-dir .", "has no train-images"),
-        ("--optimizer sgd --state-format 8bit", "Drop --state-format"),
+        ("--optimizer rmsprop --state-format 8bit", "Use --state-format 16bit"),
+        ("--data-dir .", "--dataset"),
+        ("--plot loss.pgf", ".png"),
         ("--learning-rate nan", "positive number"),
         ("--plot loss.txt", ".png"),
         ("--optimizer sgd --learning-rate 1e30 --epochs 2", "diverged"),
@@ -45,6 +47,23 @@ def test_errors_take_one_line(options, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=f"^adam-jax: .*{message}.*$"):
         main(["train", *options.split()])
+
+
+@pytest.mark.parametrize("options", [f"--seed {10**19}", f"--epochs {10**11}", "--epochs 0"])
+def test_numbers_out_of_range(options, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", *options.split()])
+    assert "must be from" in capsys.readouterr().err
+
+
+def test_make_refuses_an_old_python_and_leaves_nothing(tmp_path):
+    old = tmp_path / "python"
+    fake = "import sys; sys.version_info = (3, 9); exec(sys.argv[2])"
+    old.write_text(f'#!/bin/sh\nexec {sys.executable} -c "{fake}" "$@"\n')
+    old.chmod(0o755)
+    command = ["make", "train", f"PYTHON={old}", f"VENV={tmp_path / 'venv'}"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "needs Python 3.11" in result.stderr and not (tmp_path / "venv").exists()
 
 
 def test_without_the_extra():

@@ -49,9 +49,13 @@ def archived(folder, name):
         (lambda name: name[:-3], bytes),
         (lambda name: name[:-3].replace("-idx", ".idx"), bytes),
         (lambda name: f"mnist/{name}", gzip.compress),
+        (lambda name: f"MNIST/raw/{name[:-3]}", bytes),
+        (lambda name: f"{name[:-3]}/{name[:-3]}", bytes),
+        (lambda name: name.replace("-idx", ".idx"), gzip.compress),
     ],
 )
 def test_idx_packed_or_unpacked(tmp_path, rename, pack):
+    write_mnist(tmp_path, lambda name: f"FashionMNIST/{name}", labels=LABELS[::-1])
     train, test, _ = data.load("mnist", write_mnist(tmp_path, rename, pack))
     np.testing.assert_array_equal(train.inputs[..., 0], IMAGES)
     np.testing.assert_array_equal(test.labels, LABELS[:3])
@@ -105,6 +109,7 @@ def test_cifar10(tmp_path, archive):
     write_cifar(tmp_path)
     if archive:
         archived(tmp_path, archive)
+    write(tmp_path, {f"cifar-10-binary.tar.gz.{ending}": b"other" for ending in ("md5", "1")})
     train, test, _ = data.load("cifar10", tmp_path)
     assert (train.labels.tolist(), test.labels.tolist()) == ([0, 0, 1, 1, 2, 2, 3, 3, 4, 4], [5, 5])
     assert train.inputs.shape == (10, 32, 32, 3)
@@ -158,12 +163,39 @@ def test_truncated_archive(tmp_path, archive, kept):
         data.load("imdb", tmp_path)
 
 
+def test_reviews_with_no_words(tmp_path):
+    for review in write_imdb(tmp_path).rglob("*_7.txt"):
+        review.write_text("!")
+    with pytest.raises(InputError, match="no words"):
+        data.load("imdb", tmp_path)
+
+
+def test_data_past_the_size_limit(tmp_path, monkeypatch):
+    with open(write_mnist(tmp_path / "huge") / files.IDX_NAMES[0], "wb") as file:
+        file.truncate(6 * 10**9)
+    with pytest.raises(InputError, match="over 512 MiB"):
+        data.load("mnist", tmp_path / "huge")
+    monkeypatch.setattr(files, "LARGEST_DATA_SET", 10_000)
+    write(write_mnist(tmp_path / "packed"), {files.IDX_NAMES[0]: gzip.compress(bytes(20_000))})
+    for name, folder in ("mnist", tmp_path / "packed"), ("cifar10", write_cifar(tmp_path / "tree")):
+        with pytest.raises(InputError, match="the limit, packed or unpacked"):
+            data.load(name, folder)
+
+
+class StallsOnce(http.server.SimpleHTTPRequestHandler):
+    def copyfile(self, source, output):
+        if getattr(self.server, "has_stalled", False):
+            super().copyfile(source, output)
+        self.server.has_stalled = True
+
+
 def test_downloads_once_and_checks(tmp_path, monkeypatch):
     site = write_mnist(tmp_path / "site")
     checksums = {
         file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in site.iterdir()
     }
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=site)
+    handler = functools.partial(StallsOnce, directory=site)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:

@@ -63,8 +63,27 @@ def test_an_interrupted_experiment_keeps_its_runs(tmp_path, monkeypatch):
         command.main(arguments)
     command.main(arguments)
     assert len(set(calls)) == len(calls) - 1
+    next((tmp_path / "runs").iterdir()).write_text("")
+    command.main(arguments)
+    assert calls.pop() in calls
     command.main([*arguments, "--seed", "1"])
     assert len(set(calls)) == len(calls) - 1 == 2 * [seed for _, seed in calls].count(1)
+
+
+def test_later_seeds_reuse_the_best_rate_and_give_a_spread(tmp_path, monkeypatch):
+    calls = []
+
+    def train(model, split, optimizer, rate, epochs, seed, label):
+        calls.append((seed, rate))
+        return None, np.full((epochs, 2), 1 + abs(math.log(rate / 1e-2)) + seed**2)
+
+    monkeypatch.setattr(experiments, "train", train)
+    command.main(["paper", "mlp", "--seeds", "3", "--out", str(tmp_path)])
+    line = json.loads((tmp_path / "mlp.json").read_text())["panels"][0]["lines"]["Adam"]
+    assert {rate for seed, rate in calls if seed} == {0.01}
+    np.testing.assert_allclose(
+        [curve[-1] for curve in (line["values"], *line["spread"])], [8 / 3, 1, 5], 1e-5
+    )
 
 
 @pytest.mark.parametrize(
