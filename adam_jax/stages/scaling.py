@@ -7,7 +7,7 @@ import optax
 from jax import Array
 
 from adam_jax.hyperparameters import Allowed
-from adam_jax.stages.base import Context, Stage, Values
+from adam_jax.stages.base import Context, Stage, Values, abs2
 
 
 class Identity(Stage):
@@ -45,6 +45,7 @@ class TrustRatio(Stage):
     """Gives a leaf's update the norm of its weights, unless either is zero."""
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
-        weight_norm, update_norm = optax.safe_norm(at.weight, 0.0), optax.safe_norm(g, 0.0)
-        either_zero = (weight_norm == 0) | (update_norm == 0)
-        return g * (jnp.where(either_zero, 1, weight_norm) / jnp.where(either_zero, 1, update_norm))
+        weight_square, update_square = abs2(at.weight).sum(), abs2(g).sum()
+        either_zero = (weight_square == 0) | (update_square == 0)
+        norms = [jnp.sqrt(jnp.where(either_zero, 1, x)) for x in (weight_square, update_square)]
+        return g * (norms[0] / norms[1])
