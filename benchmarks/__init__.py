@@ -1,1 +1,1 @@
-"""Run from the checkout: `python -m benchmarks.speed` and `python -m benchmarks.quality`."""
+"""Each is run from the checkout, as in `python -m benchmarks.speed`."""

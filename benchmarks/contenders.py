@@ -1,17 +1,14 @@
 """One optimizer behind one interface, ready to be timed."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-import adam_jax
-from benchmarks import workloads
+from benchmarks import recipes, workloads
 
 RATE = 0.01  # Large enough to move bfloat16 weights, so that Optax's step can be compared.
 SCAN_STEPS, SWEEP = 10, 64
@@ -42,30 +39,21 @@ def _largest(tree):
     return max(jax.tree.leaves(tree), key=lambda leaf: leaf.size)
 
 
-def _three_stages(rate, b1=0.9, b2=0.999):
-    stages = adam_jax.scale_by_moments(b1, b2), adam_jax.bias_correction(b1, b2)
-    return optax.chain(*stages, optax.scale_by_learning_rate(rate))
+def _sample(tree) -> np.ndarray:
+    return np.float32(_largest(tree)[..., :64, :])
 
 
-def _factory(case: Case, name: str):
-    """`name` is "optax" or a state format."""
-    if case.optimizer == "chain":
-        return optax.adam if name == "optax" else _three_stages
-    if case.optimizer == "lp_adam":  # Optax has none, but p = 2 is Adam.
-        ours = functools.partial(adam_jax.lp_adam, p=2)
-        return functools.partial(optax.adam, b2=0.999**2) if name == "optax" else ours
-    options = {"sgd": {"momentum": 0.9}, "adamw": {"weight_decay": 0.1}}.get(case.optimizer, {})
-    if name not in ("optax", "auto"):
-        options["state_format"] = name
-    library = optax if name == "optax" else adam_jax
-    boost = 100 if case.optimizer == "sgd" else 1  # To make its steps as long as the others'.
-    return lambda rate: getattr(library, case.optimizer)(boost * rate, **options)
+def _optimizer(case: Case, name: str, rate=RATE):
+    """Its `init` and its step. `name` is "optax", a state format or a peer."""
+    if name in recipes.installed_peers():
+        return recipes.peer(name, rate, weight_decay=0.1)
+    tx = recipes.make(case.optimizer, name, rate)
+    return tx.init, recipes.step_of(tx)
 
 
-def _step_function(case: Case, make):
+def _step_function(case: Case, name: str):
     def step(params, state, grads, rate=RATE):
-        updates, state = make(rate).update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+        return _optimizer(case, name, rate)[1](params, state, grads)
 
     def scanned(params, state, grads):
         def body(carry, _):
@@ -88,18 +76,19 @@ def _step_function(case: Case, make):
 
 
 def in_jax(case: Case, name: str, grads) -> Contender:
-    make, params = _factory(case, name), workloads.random_tree(case.tree, case.dtype, seed=0)
-    tx, start = make(RATE), np.array(_largest(params), np.float32)
-    carry = [params, tx.init(params)]
+    params = workloads.random_tree(case.tree, case.dtype, seed=0)
+    carry, start = [params, _optimizer(case, name)[0](params)], _sample(params)
     state_bytes = size_in_bytes(carry[1])
 
     if case.interface == "eager":
+        tx = recipes.make(case.optimizer, name, RATE)
+        tx.init(params)
 
         def update():
             updates, carry[1] = tx.update(grads, carry[1], params)
             return updates
 
-        return Contender(update, lambda: np.float32(_largest(update())), state_bytes)
+        return Contender(update, lambda: _sample(update()), state_bytes)
 
     if case.interface == "vmap":
         carry, grads = jax.tree.map(
@@ -107,42 +96,54 @@ def in_jax(case: Case, name: str, grads) -> Contender:
         )
     if case.interface == "flax":
         grads = jax.device_put(workloads.MODELS[case.tree][1])
-    compiled = _step_function(case, make).lower(*carry, grads).compile()
+    compiled = _step_function(case, name).lower(*carry, grads).compile()
 
     def call():
         function = compiled
         if case.interface == "first call":
             jax.clear_caches()
-            function = _step_function(case, make)
+            function = _step_function(case, name)
         carry[:] = function(*carry, grads)
         return carry
 
+    def first_step():
+        for _ in range(4 if case.optimizer == "accumulated" else 1):
+            call()
+        return _sample(carry[0]) - start
+
     return Contender(
         call,
-        lambda: np.array(_largest(call()[0]), np.float32) - start,
+        first_step,
         state_bytes,
         compiled.memory_analysis().temp_size_in_bytes,
         SCAN_STEPS if case.interface == "scan" else 1,
     )
 
 
+@dataclasses.dataclass
+class _Synchronized:
+    device_module: object
+
+    def block_until_ready(self):
+        self.device_module.synchronize()
+
+
 def in_torch(case: Case, grads) -> Contender:
     import torch
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    params = workloads.random_tree(case.tree, "float32", seed=0)
-    start = np.array(_largest(params))
-    weights = [torch.tensor(np.asarray(leaf), device=device) for leaf in jax.tree.leaves(params)]
+    params = workloads.random_tree(case.tree, case.dtype, seed=0)
+    weights = [torch.from_dlpack(leaf).clone() for leaf in jax.tree.leaves(params)]
+    start = _sample(params)
     for weight, grad in zip(weights, jax.tree.leaves(grads), strict=True):
-        weight.grad = torch.tensor(np.asarray(grad), device=device)
+        weight.grad = torch.from_dlpack(grad).clone()
     optimizer = torch.optim.AdamW(weights, RATE, weight_decay=0.1, fused=True)
 
     def call():
         optimizer.step()
-        torch.get_device_module(device).synchronize()
+        return _Synchronized(torch.get_device_module(weights[0].device))
 
     def first_step():
         call()
-        return max(weights, key=torch.numel).cpu().numpy() - start
+        return max(weights, key=torch.numel)[:64].float().cpu().numpy() - start
 
     return Contender(call, first_step, 2 * size_in_bytes(params))

@@ -8,38 +8,44 @@ import re
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 import adam_jax
 from adam_jax.paper import data, models
 from adam_jax.paper.classifier import accuracy
-from adam_jax.paper.search import remembered, write_json
 from adam_jax.paper.training import train
+from benchmarks import precision
 from benchmarks.workloads import Transformer
 
 WORDS, CONTEXT, BATCH = 2000, 32, 16
-B2S = (0.999, 0.95)
-CONTENDERS = [
-    *itertools.product(["float32"], ["optax", "auto", "16bit", "8bit"]),
-    *itertools.product(["bfloat16"], ["optax", "auto", "float32", "16bit", "8bit"]),
+EVERY_FORMAT = [
+    *itertools.product(["float32"], ["optax", "16bit", "8bit"]),
+    *itertools.product(["bfloat16"], ["optax", "auto", "8bit"]),
 ]
+# Each setting, and the weights and states that are tried in it.
+SETTINGS = {
+    "defaults": ({}, EVERY_FORMAT),
+    **{
+        label: (setting, [("float32", "optax"), ("float32", "8bit")])
+        for label, setting in precision.SETTINGS.items()
+        if setting.keys() & {"b1", "b2", "spike"}
+    },
+}
 
 
 @functools.cache
-def optimizer(name: str, steps: int):
+def optimizer(name: str, steps: int, spike=1.0, **betas):
     shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 20, steps, 0.1)
+    library, options = (optax, {}) if name == "optax" else (adam_jax, {"state_format": name})
 
-    def make(rate, b2):
-        def schedule(count):
-            return rate * shape(count)
+    def make(rate):
+        adamw = library.adamw(lambda t: rate * shape(t), weight_decay=0.01, **betas, **options)
+        spiking = optax.scale_by_schedule(lambda t: jnp.where(t == steps // 10, spike, 1.0))
+        return optax.chain(spiking, adamw)
 
-        if name == "optax":
-            return optax.adamw(schedule, b2=b2, weight_decay=0.01)
-        return adam_jax.adamw(schedule, b2=b2, weight_decay=0.01, state_format=name)
-
-    # b2 stays a Python float, as users pass it: Optax's bfloat16 results depend on that.
-    return {b2: functools.partial(make, b2=b2) for b2 in B2S}
+    return make
 
 
 def language_model(data_dir: Path | None, steps: int):
@@ -57,11 +63,17 @@ def language_model(data_dir: Path | None, steps: int):
     model = Transformer(64, 2, WORDS)
     loss = jax.jit(functools.partial(model.apply, method="loss"))
 
-    def run(name, b2, **options):
+    def run(name, setting, **options):
         params, _ = train(
-            model, [training], optimizer(name, steps)[b2], 3e-3, 1, batch_size=BATCH, **options
+            model,
+            [training],
+            optimizer(name, steps, **setting),
+            3e-3,
+            1,
+            batch_size=BATCH,
+            **options,
         )
-        return [float(np.mean([loss(params, rows) for rows in np.split(held_out, 16)]))]
+        return float(np.mean([loss(params, rows) for rows in np.split(held_out, 16)]))
 
     return run
 
@@ -71,9 +83,11 @@ def mlp(data_dir: Path | None, epochs: int = 2):
     mnist, model = data.load("mnist", data_dir), models.classifier("mlp", 10)
     steps = epochs * (len(mnist.train.labels) // 128)
 
-    def run(name, b2, **options):
-        params, _ = train(model, mnist.train, optimizer(name, steps)[b2], 1e-3, epochs, **options)
-        return [accuracy(model, params, mnist.test)]
+    def run(name, setting, **options):
+        params, _ = train(
+            model, mnist.train, optimizer(name, steps, **setting), 1e-3, epochs, **options
+        )
+        return accuracy(model, params, mnist.test)
 
     return run
 
@@ -82,7 +96,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, help="holds mnist/ and imdb/; default: download")
     parser.add_argument("--steps", type=int, default=2500, help="of the language model")
-    parser.add_argument("--out", type=Path, default=Path("results"))
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--only", default="", help="a regex on the settings")
     options = parser.parse_args()
     tasks = {
         "loss": language_model(options.data_dir, options.steps),
@@ -90,27 +105,25 @@ def main() -> None:
     }
 
     rows = []
-    print("| Weights | State | b2 | Loss | vs Optax float32 | Accuracy |\n" + "|---" * 6 + "|")
-    for b2, (dtype, name) in itertools.product(B2S, CONTENDERS):
-        row = {"weights": dtype, "state": name, "b2": b2}
-        for task, run in tasks.items():
-
-            def seeds(chosen, run=functools.partial(run, name, b2, dtype=dtype)):  # noqa: B008
-                return [run(seed=seed) for seed in chosen]
-
-            key = f"{task} {dtype} {name} {b2} {options.steps} {options.data_dir}"
-            row[task] = [
-                value for (value,) in remembered(seeds, options.out / "runs", key, False)(range(3))
-            ]
-        rows.append(row)
-        baseline = next(other for other in rows if other["b2"] == b2)
-        gaps = np.divide(row["loss"], baseline["loss"]) - 1
-        print(
-            f"| {dtype} | {name} | {b2} | {np.mean(row['loss']):.4f} | {gaps.mean():+.2%} ± "
-            f"{gaps.std(ddof=1):.2%} | {np.mean(row['accuracy']):.2%} |",
-            flush=True,
-        )
-        write_json(options.out / "quality.json", rows)
+    print("| Setting | Weights | State | Loss | Against Optax in float32 | MLP accuracy |")
+    for label, (setting, contenders) in SETTINGS.items():
+        for dtype, name in contenders if re.search(options.only, label) else ():
+            row = {"setting": label, "weights": dtype, "state": name}
+            for task, run in tasks.items():
+                try:
+                    row[task] = [
+                        run(name, setting, dtype=dtype, seed=s) for s in range(options.seeds)
+                    ]
+                except ValueError:  # The format refuses the setting.
+                    row[task] = [np.nan]
+            rows.append(row)
+            baseline = next(other for other in rows if other["setting"] == label)
+            gaps = np.divide(row["loss"], baseline["loss"]) - 1
+            print(
+                f"| {label} | {dtype} | {name} | {np.mean(row['loss']):.4f} | {gaps.mean():+.2%} "
+                f"({gaps.min():+.2%} to {gaps.max():+.2%}) | {np.mean(row['accuracy']):.2%} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

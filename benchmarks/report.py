@@ -9,6 +9,8 @@ HEADER = (
 LABELS = {
     "optax": "optax.adamw",
     "torch": "PyTorch, fused",
+    "flashoptim_jax": "FlashOptim, 8-bit",
+    "rollfast": "rollfast.adamw8",
     "auto": "adam_jax, default",
     "16bit": 'adam_jax, "16bit"',
     "8bit": 'adam_jax, "8bit"',
@@ -44,10 +46,11 @@ def chart(rows: list[dict], machine: dict, path: Path) -> None:
     rows = [row for row in rows if row in first_of_each.values()]
     names = [f"{row['dtype']} weights: {LABELS[row['contender']]}" for row in rows]
     colours = [
-        {"optax": "#777777", "torch": "#E69F00"}.get(row["contender"], "#0072B2") for row in rows
+        "#0072B2" if "adam_jax" in name else "#777777" if "optax" in name else "#E69F00"
+        for name in names
     ]
 
-    figure = Figure(figsize=(10, 4), dpi=100, layout="constrained")
+    figure = Figure(figsize=(10, 4.6), dpi=100, layout="constrained")
     times, sizes = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     bars = times.barh(names, [row["seconds"] * 1e3 for row in rows], color=colours)
     times.bar_label(bars, [f"{row['speedup']:.1f}×" for row in rows], padding=3)

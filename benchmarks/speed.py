@@ -16,28 +16,29 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks import contenders, report, workloads
+from benchmarks import contenders, recipes, report, workloads
 from benchmarks.contenders import Case
 
 ALL = ("auto", "16bit", "8bit")
-OTHERS = (
-    "chain",
-    "adam",
-    "nadam",
-    "nadamw",
-    "adamax",
-    "adamaxw",
-    "amsgrad",
-    "rmsprop",
-    "sgd",
-    "lp_adam",
-)
+OTHERS = (*recipes.OPTIMIZERS[1:], *recipes.CHAINS)
 PROBE_BYTES = 2**28
 TOLERANCE = {"float32": 1e-3, "16bit": 0.05, "8bit": 0.25}
 
 
 def cases(preset: str) -> list[Case]:
-    large = ["25M", "250M"] + ["1B"] * (jax.default_backend() == "gpu")
+    if preset == "gpu":
+        return [
+            *(
+                Case("850M", "donated", dtype=dtype, formats=ALL)
+                for dtype in ("float32", "bfloat16")
+            ),
+            *(
+                Case("850M", "donated", name, "bfloat16")
+                for name in ("clipped", "finite", "foreign")
+            ),
+            Case("850M", "donated", "master", "bfloat16", ("8bit",)),
+        ]
+    large = ["25M", "250M"]
     small = ["tiny", "1.8M", "1000 leaves"]
     chosen = [
         *(Case(tree, "donated", formats=ALL) for tree in small + large),
@@ -47,19 +48,19 @@ def cases(preset: str) -> list[Case]:
         *(Case(tree, way) for way in ("jit", "scan", "flax") for tree in ("tiny", "1.8M", "25M")),
         *(Case(tree, "vmap") for tree in ("tiny", "1.8M")),
         *(Case("25M", "donated", name) for name in OTHERS),
-        *(Case(tree, "donated", "chain") for tree in small),
+        *(Case(tree, "donated", "stages") for tree in small),
         *(Case(tree, "first call") for tree in ("100 leaves", "400 leaves")),
     ]
     if preset == "full":
         chosen += [
             Case("1600 leaves", "first call"),
-            Case("100 leaves", "first call", dtype="bfloat16", formats=ALL),
+            Case("360 leaves", "first call", dtype="bfloat16", formats=ALL),
             *(Case(tree, "donated", dtype="bfloat16", formats=ALL) for tree in small),
             *(Case("25M", way, formats=ALL[1:]) for way in ("jit", "scan", "flax")),
             *(Case("25M", way, dtype="bfloat16") for way in ("jit", "scan", "flax")),
             Case("1.8M", "vmap", dtype="bfloat16", formats=ALL),
             *(Case("1000 leaves", way) for way in ("jit", "scan")),
-            *(Case("25M", "donated", name, "bfloat16") for name in OTHERS[1:]),
+            *(Case("25M", "donated", name, "bfloat16") for name in OTHERS),
         ]
     return chosen
 
@@ -75,14 +76,15 @@ def seconds_per_call(call, repeats: int = 1) -> float:
 @functools.cache
 def _memory_probe():
     """x += y on arrays that no cache holds: of the simple loops, it moves the most bytes."""
-    x, y = ([jnp.ones(PROBE_BYTES // 4 // 32) for _ in range(32)] for _ in range(2))
+    parts, size = (1, 8 * PROBE_BYTES) if jax.default_backend() == "gpu" else (32, PROBE_BYTES)
+    x, y = ([jnp.ones(size // 4 // parts) for _ in range(parts)] for _ in range(2))
     add = jax.jit(optax.tree.add, donate_argnums=0)
 
     def call():
         x[:] = add(x, y)
         return x
 
-    return call
+    return lambda: 3 * size / seconds_per_call(call, 32 // parts)
 
 
 def _check_same_step(case: Case, field: dict[str, contenders.Contender]) -> dict[str, float]:
@@ -93,7 +95,8 @@ def _check_same_step(case: Case, field: dict[str, contenders.Contender]) -> dict
     }
     for name, error in errors.items():
         allowed = max(
-            TOLERANCE.get(name, 0), TOLERANCE["float32" if case.dtype == "float32" else "16bit"]
+            TOLERANCE.get("8bit" if name in recipes.installed_peers() else name, 0),
+            TOLERANCE["float32" if case.dtype == "float32" else "16bit"],
         )
         if not error <= allowed:
             raise SystemExit(f"{name} is {error:.2%} away from Optax's step in {case}")
@@ -103,8 +106,10 @@ def _check_same_step(case: Case, field: dict[str, contenders.Contender]) -> dict
 def measure(case: Case, rounds: int) -> list[dict]:
     grads = workloads.random_tree(case.tree, case.dtype, seed=1)
     field = {name: contenders.in_jax(case, name, grads) for name in ("optax", *case.formats)}
-    if case[1:4] == ("donated", "adamw", "float32") and importlib.util.find_spec("torch"):
+    if case[1:3] == ("donated", "adamw") and importlib.util.find_spec("torch"):
         field["torch"] = contenders.in_torch(case, grads)
+    if case.tree in ("25M", "850M") and case[1:3] == ("donated", "adamw") and case.formats == ALL:
+        field |= {name: contenders.in_jax(case, name, grads) for name in recipes.installed_peers()}
     errors = _check_same_step(case, field)
 
     once = {name: seconds_per_call(contender.call) for name, contender in field.items()}
@@ -112,10 +117,10 @@ def measure(case: Case, rounds: int) -> list[dict]:
     samples, bandwidths = {name: [] for name in field}, []
     for _ in range(rounds):
         for name, contender in field.items():
-            repeats = int(np.clip(0.05 / once[name], 1, 500))
+            repeats = int(np.clip(0.1 / once[name], 1, 500))
             samples[name].append(seconds_per_call(contender.call, repeats) / contender.steps)
         # Measured in every round, as on a shared machine it drifts.
-        bandwidths.append(3 * PROBE_BYTES / seconds_per_call(_memory_probe()))
+        bandwidths.append(_memory_probe()())
     bytes_per_second = np.median(bandwidths)
 
     rows = []
@@ -145,7 +150,7 @@ def measure(case: Case, rounds: int) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--preset", choices=("standard", "full"), default="standard")
+    parser.add_argument("--preset", choices=("standard", "full", "gpu"), default="standard")
     parser.add_argument(
         "--only", default="", help='a regex on names like "25M donated adamw float32"'
     )

@@ -43,7 +43,8 @@ MODELS = {
     "1.8M": (Classifier(10, widths=(1000, 1000)), _examples(784)),
     "25M": (Transformer(512, 6), _TOKENS),
     "250M": (Transformer(1280, 12), _TOKENS),
-    "1B": (Transformer(2048, 20), _TOKENS),
+    "850M": (Transformer(4096, 4), _TOKENS),
+    "7B": (Transformer(4096, 34, 32_000, 32), (np.zeros((1, 513), int),)),
 }
 
 
@@ -57,7 +58,10 @@ def shapes(tree: str):
     return {f"leaf {i}": jax.ShapeDtypeStruct(kinds[i % len(kinds)], "float32") for i in leaves}
 
 
+_repeated = jax.jit(jnp.resize, static_argnums=1)
+
+
 def random_tree(tree: str, dtype: str, seed: int):
     """Values like a trained network's. They repeat, as drawing a billion would take minutes."""
     values = np.random.default_rng(seed).normal(0, 0.02, 100_003).astype(jnp.dtype(dtype))
-    return jax.tree.map(lambda leaf: jnp.array(np.resize(values, leaf.shape)), shapes(tree))
+    return jax.tree.map(lambda leaf: _repeated(values, leaf.shape), shapes(tree))

@@ -6,23 +6,45 @@ import sys
 import optax
 import pytest
 
-from benchmarks import contenders, speed
+from benchmarks import contenders, precision, rows, speed
 
 
 def test_speed_benchmark(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        sys, "argv", ["speed", "--only", "^tiny", "--rounds", "3", "--out", str(tmp_path)]
+        sys, "argv", ["speed", "--only", "^tiny .* adamw", "--rounds", "3", "--out", str(tmp_path)]
     )
     speed.main()
-    rows = json.loads((tmp_path / "speed.json").read_text())["rows"]
-    assert {row["interface"] for row in rows} == {"donated", "eager", "jit", "scan", "flax", "vmap"}
-    sizes = {row["contender"]: round(row["state_bytes"] / row["parameters"]) for row in rows}
+    results = json.loads((tmp_path / "speed.json").read_text())["rows"]
+    assert {row["interface"] for row in results} == {
+        "donated",
+        "eager",
+        "jit",
+        "scan",
+        "flax",
+        "vmap",
+    }
+    sizes = {row["contender"]: round(row["state_bytes"] / row["parameters"]) for row in results}
     assert sizes.items() >= {"optax": 8, "auto": 8, "16bit": 4, "8bit": 2}.items()
     assert (tmp_path / "speed.png").exists()
-    assert len((tmp_path / "speed.md").read_text().splitlines()) == len(rows) + 2
+    assert len((tmp_path / "speed.md").read_text().splitlines()) == len(results) + 2
 
 
 def test_a_contender_that_computes_another_step_is_refused(monkeypatch):
     monkeypatch.setattr(optax, "adamw", lambda rate, weight_decay: optax.adam(rate))
     with pytest.raises(SystemExit, match="away from Optax's step"):
         speed.measure(contenders.Case("tiny", "donated"), 3)
+
+
+def test_rows_benchmark(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["rows", "--size", "1000"])
+    monkeypatch.setattr(
+        rows, "seconds_per_call", lambda call, repeats: speed.seconds_per_call(call)
+    )
+    monkeypatch.setattr(rows, "KINDS", ["Zipf"])
+    rows.main()
+    assert capsys.readouterr().out.count("| Zipf | adam_jax") == 5
+
+
+def test_precision_benchmark():
+    errors = precision.errors(200)
+    assert 0 < errors["16bit"] < 0.01 < errors["8bit"] < 0.25

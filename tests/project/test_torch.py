@@ -1,7 +1,6 @@
 """The PyTorch rows of docs/migrating.md."""
 
 import numpy as np
-import optax
 import pytest
 
 import adam_jax
@@ -14,7 +13,7 @@ ROWS = [
     (
         "Adam",
         {"weight_decay": 0.1},
-        optax.chain(optax.add_decayed_weights(0.1), adam_jax.adam(0.01)),
+        adam_jax.chain(adam_jax.add_decayed_weights(0.1), adam_jax.adam(0.01)),
     ),
     ("Adam", {"amsgrad": True}, adam_jax.amsgrad(0.01, raw_max=True)),
     ("AdamW", {}, adam_jax.adamw(0.01, weight_decay=0.01)),
@@ -39,3 +38,21 @@ def test_same_weights_as_pytorch(name, options, tx):
         optimizer.step()
     ours = run(tx, grads, np.ones(64, "f"))[1]
     assert relative_error(ours - 1, weights.detach().numpy() - 1) < 1e-5
+
+
+def test_row_updates_are_sparse_adam():
+    table = torch.ones(20, 8, dtype=torch.float64, requires_grad=True)
+    optimizer, tx = (
+        torch.optim.SparseAdam([table], 0.01, eps=1e-3),
+        adam_jax.adam(0.01, eps=1e-3, eps_hat=True),
+    )
+    ours = np.ones((20, 8), "f")
+    state, batches = tx.init(ours), np.random.default_rng(0).integers(20, size=(30, 6))
+    for rows, g in zip(batches, noisy(30, 48).reshape(30, 6, 8), strict=True):
+        table.grad = torch.sparse_coo_tensor(
+            rows[None], np.float64(g), table.shape, check_invariants=True
+        )
+        optimizer.step()
+        updates, state = tx.update(g, state, ours, rows=rows)
+        ours = ours + updates
+    assert relative_error(ours - 1, table.detach().numpy() - 1) < 1e-5
