@@ -5,13 +5,16 @@ VENV ?= .venv
 H100_PYTHON ?= python3.12
 H100_VENV ?= .venv-h100
 
-.PHONY: train test lint docs compiled test-compiled
+.PHONY: train test test-slow lint docs compiled test-compiled
 
 train: $(VENV)/installed
 	$(VENV)/bin/adam-jax train
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -q --numprocesses auto --dist worksteal
+
+test-slow: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -q --numprocesses auto --dist worksteal -m slow
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

@@ -159,8 +159,17 @@ def convert_state(
         scale = scales.get(_node_of(held[0]), 1.0)
         return placement.placed_like(_stored(values, held[0], scale), array)
 
+    # A schedule must not start again because its count has moved to another place.
+    restarts = any(
+        name[-1:] == ("count",) and target_keys[held[0].name] not in unused
+        for name, held in targets.items()
+    )
     converted = jax.tree.map_with_path(convert, like)
-    lost = ["/".join(entry.name) for entry in unused.values() if not entry.optional]
+    lost = [
+        "/".join(entry.name)
+        for entry in unused.values()
+        if not entry.optional or (restarts and entry.name[-1] == "lone_count")
+    ]
     if lost and not drop:
         raise _difference(f"`like` has no {', '.join(lost[:4])}. Pass drop=True to leave it out")
     return converted

@@ -69,8 +69,6 @@ def main() -> None:
     folder = example.find_model(example.parse(shared).model)
     data = example.load_sequences(folder, example.parse(shared))
     graph, weights = example.load_model(folder)
-    # Every run starts from the same point, which bfloat16 must be able to hold.
-    weights = optax.tree.cast(optax.tree.cast(weights, "bfloat16"), "float32")
 
     results = []
     own.out.mkdir(parents=True, exist_ok=True)

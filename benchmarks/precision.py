@@ -1,7 +1,5 @@
 """Prints how far one Adam update is from the exact one, in each compact format."""
 
-import argparse
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,48 +21,49 @@ SETTINGS = {
 }
 
 
-def last_updates(init, step, grads):
+def last_updates(init, step, gradient, steps: int):
     """Each step starts from weights of zero, so that what it returns is the update."""
 
-    def body(state, g):
-        update, state = step(jnp.zeros_like(g), state, g)
-        return state, update
+    def body(state, t):
+        g = gradient(t)
+        return step(jnp.zeros_like(g), state, g)[::-1]
 
-    return np.float64(jax.lax.scan(body, init(grads[0]), grads)[1][-10:])
+    state = jax.lax.fori_loop(0, steps - 10, lambda t, s: body(s, t)[0], init(gradient(0)))
+    return np.float64(jax.lax.scan(body, state, jnp.arange(steps - 10, steps))[1])
 
 
-def errors(steps: int, name="adam", spike=1.0, spread=1.0, **betas) -> dict[str, float | None]:
-    """On noisy gradients with no mean. A spike comes halfway."""
-    random = np.random.default_rng(0)
-    grads = random.normal(size=(steps, 4096)) * 0.01 / spread ** random.random(4096)
-    grads[steps // 2] *= spike
+def errors(name="adam", spike=1.0, spread=1.0, **betas) -> dict[str, float | None]:
+    """On noisy gradients with no mean, for long enough that v settles. A spike comes halfway."""
+    steps = int(np.clip(3 / (1 - betas.get("b2", 0.999)), 3000, 100_000))
+    scales = np.float32(0.01 / spread ** np.random.default_rng(0).random(4096))
+
+    def gradient(t):
+        noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), t), scales.shape, "f")
+        return noise * scales * jnp.where(t == steps // 2, spike, 1.0)
+
     with jax.enable_x64():
         tx = getattr(optax, name)(1.0, **betas)
-        exact = last_updates(tx.init, recipes.step_of(tx), grads)
+        exact = last_updates(
+            tx.init, recipes.step_of(tx), lambda t: jnp.float64(gradient(t)), steps
+        )
 
     def error(init, step):
-        actual = last_updates(init, step, np.float32(grads))
+        actual = last_updates(init, step, gradient, steps)
         return np.linalg.norm(actual - exact) / np.linalg.norm(exact)
 
     found = {}
     for state_format in ("16bit", "8bit"):
-        try:
-            tx = getattr(adam_jax, name)(1.0, state_format=state_format, **betas)
-            found[state_format] = error(tx.init, recipes.step_of(tx))
-        except ValueError:
-            found[state_format] = None
+        tx = getattr(adam_jax, name)(1.0, state_format=state_format, **betas)
+        found[state_format] = error(tx.init, recipes.step_of(tx))
     for peer in recipes.installed_peers():
         found[peer] = error(*recipes.peer(peer, 1.0, 0.0, **betas)) if name == "adam" else None
     return found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3000)
-    steps = parser.parse_args().steps
     print("| Setting |", " | ".join(["16bit", "8bit", *recipes.installed_peers()]), "|")
     for label, setting in SETTINGS.items():
-        cells = ["" if e is None else f"{e:.1%}" for e in errors(steps, **setting).values()]
+        cells = ["" if e is None else f"{e:.1%}" for e in errors(**setting).values()]
         print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 

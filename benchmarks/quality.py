@@ -110,12 +110,7 @@ def main() -> None:
         for dtype, name in contenders if re.search(options.only, label) else ():
             row = {"setting": label, "weights": dtype, "state": name}
             for task, run in tasks.items():
-                try:
-                    row[task] = [
-                        run(name, setting, dtype=dtype, seed=s) for s in range(options.seeds)
-                    ]
-                except ValueError:  # The format refuses the setting.
-                    row[task] = [np.nan]
+                row[task] = [run(name, setting, dtype=dtype, seed=s) for s in range(options.seeds)]
             rows.append(row)
             baseline = next(other for other in rows if other["setting"] == label)
             gaps = np.divide(row["loss"], baseline["loss"]) - 1

@@ -54,7 +54,7 @@ def cases(preset: str) -> list[Case]:
     if preset == "full":
         chosen += [
             Case("1600 leaves", "first call"),
-            Case("360 leaves", "first call", dtype="bfloat16", formats=ALL),
+            Case("360 leaves", "first call", dtype="bfloat16", formats=("auto", "8bit")),
             *(Case(tree, "donated", dtype="bfloat16", formats=ALL) for tree in small),
             *(Case("25M", way, formats=ALL[1:]) for way in ("jit", "scan", "flax")),
             *(Case("25M", way, dtype="bfloat16") for way in ("jit", "scan", "flax")),

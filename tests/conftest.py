@@ -1,7 +1,13 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
+# Most of the tests' time goes to compiling, and each worker has one core.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
+)
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("quick")

@@ -15,7 +15,7 @@ from adam_jax.engine.trees import Names, by_name, names
 from adam_jax.storage import placement
 from adam_jax.storage.derivatives import with_derivative_of
 from adam_jax.storage.dtypes import is_narrow_array
-from adam_jax.storage.formats import StateFormat
+from adam_jax.storage.formats import StateFormat, stores_bfloat16
 from adam_jax.storage.noise import Noise, NoiseSource
 from adam_jax.storage.rounding import round_to
 
@@ -51,7 +51,7 @@ class Foreign:
         params = placement.fetched(params)
         weights, narrow = by_name(params), self._narrow_in_optax(params)
         shapes = {weight.shape for weight in weights.values()}
-        compact = self.state_format in ("16bit", "8bit")
+        compact = stores_bfloat16(self.state_format, jnp.float32)
 
         def store(path: KeyPath, array: Array, precise: bool) -> Array:
             if not jnp.ndim(array):
@@ -74,8 +74,8 @@ class Foreign:
 
     def _narrow_in_optax(self, params: optax.Params) -> set[Names]:
         """The arrays that follow bfloat16 weights. float16 lacks the range to hold any."""
-        leaves = jax.tree.leaves(params)
-        if self.state_format == "float32" or not any(w.dtype == jnp.bfloat16 for w in leaves):
+        dtypes = {weight.dtype for weight in jax.tree.leaves(params) if is_narrow_array(weight)}
+        if not any(stores_bfloat16(self.state_format, dtype) for dtype in dtypes):
             return set()
         state = jax.eval_shape(self.init_function, widen(params, keep=jnp.bfloat16))
         return {name for name, array in by_name(state).items() if is_narrow_array(array)}

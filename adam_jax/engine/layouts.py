@@ -101,7 +101,9 @@ def is_placeholder(params: optax.Params) -> bool:
 
 def with_rounding_count(state: optax.OptState, rounded: optax.Params) -> optax.OptState:
     """Adds a count only if it is needed, so that layouts stay Optax's wherever they can."""
-    paths = [names(path) for path, leaf in jax.tree.leaves_with_path(state) if _is_count(leaf)]
+    # The `count` of reduce_on_plateau starts again every few steps.
+    found = jax.tree.leaves_with_path(state, _is_a(optax.contrib.ReduceLROnPlateauState))
+    paths = [names(path) for path, leaf in found if _is_count(leaf)]
     if any(path and path[-1] in _COUNTS for path in paths):
         return state
     nodes, structure = jax.tree.flatten(state, is_leaf=_is_a(optax.EmptyState))
@@ -125,10 +127,8 @@ def _is_count(leaf: Array) -> bool:
     return getattr(leaf, "shape", None) == () and leaf.dtype == jnp.int32
 
 
-def noise_step(state: optax.OptState) -> Array | None:
-    """A number that changes on every step: the sum of the counts, as any one may stand still."""
-    counts = [leaf for leaf in jax.tree.leaves(state) if _is_count(leaf)]
-    return sum(counts[1:], counts[0]).astype(jnp.uint32) if counts else None
+def counts_in(state: optax.OptState) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(state) if _is_count(leaf)]
 
 
 def took_step(earlier: Sequence[optax.OptState], updates: optax.Updates) -> Array | None:

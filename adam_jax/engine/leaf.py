@@ -84,7 +84,9 @@ def _run_stage(
             values[name] += nan_unless_finite.real
             # A checkpoint of Optax's may hold an overflowed size, which must not turn into NaN.
             if storage.largest_gradient == np.inf:
-                values[name] = jnp.where(old[name] == np.inf, np.inf, values[name])
+                values[name] = jax.lax.select(
+                    old[name] == np.inf, old[name], cast(values[name], old[name].dtype)
+                )
         if running.advances is not None:
             values = {n: jnp.where(running.advances, x, old[n]) for n, x in values.items()}
         arrays = storage.store(values, stored, running.new_scalars, noise)

@@ -120,13 +120,19 @@ def _explicit_sharding(table: Array, of_rows: bool = False) -> NamedSharding | N
 
 def gather(table: Array, indices: Array) -> Array:
     sharding = _explicit_sharding(table, of_rows=True)
-    return table.at[indices].get(mode="clip", wrap_negative_indices=False, out_sharding=sharding)
+    return (
+        jnp.asarray(table)
+        .at[indices]
+        .get(mode="clip", wrap_negative_indices=False, out_sharding=sharding)
+    )
 
 
 def scatter(table: Array, values: Array, indices: Array) -> Array:
     sharding = _explicit_sharding(table)
-    return table.at[indices].set(
-        values, mode="drop", wrap_negative_indices=False, out_sharding=sharding
+    return (
+        jnp.asarray(table)
+        .at[indices]
+        .set(values, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
     )
 
 

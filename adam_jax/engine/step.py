@@ -42,7 +42,7 @@ def step(
         frozen=trees.places_of(grads, lambda g: g is None),
         tables=tables,
         low_bits={name: low for (lows,) in masters for name, low in by_name(lows).items()},
-        noise=NoiseSource(layouts.noise_step(state)),
+        noise=NoiseSource(layouts.counts_in(state)),
         narrow_weights=layouts.counts_for_weights(state),
     )
 

@@ -25,6 +25,11 @@ Arrays: TypeAlias = dict[str, Array]
 CONVERT_HINT = "Convert it with adam_jax.convert_state(state, like=optimizer.init(params))."
 
 
+def stores_bfloat16(name: StateFormat, weight_dtype: DTypeLike) -> bool:
+    """Of the narrow types, only bfloat16 has the range for a squared gradient."""
+    return name in ("16bit", "8bit") or (name == "auto" and weight_dtype == jnp.bfloat16)
+
+
 @dataclasses.dataclass(frozen=True)
 class Separate:
     """One floating-point array for each slot, as in Optax."""
@@ -54,9 +59,7 @@ class Separate:
             return weight_dtype
         if self.mean_dtype is not None and not isinstance(slot, Size):
             return jax.dtypes.canonicalize_dtype(self.mean_dtype)
-        # Of the narrow types, only bfloat16 has the range for a squared gradient.
-        narrow = self.name == "16bit" or (self.name == "auto" and weight_dtype == jnp.bfloat16)
-        if not narrow or slot.precise:
+        if slot.precise or not stores_bfloat16(self.name, weight_dtype):
             return widened(weight_dtype)
         _refuse_complex(weight_dtype)
         return np.dtype(jnp.bfloat16)

@@ -70,9 +70,10 @@ def split(
     weight, offset = from_bits(nearest) - shift, (bits - nearest).astype(jnp.int32)
     if dtype != jnp.bfloat16:  # A weight of zero does not keep its sign, so the offset has it.
         offset = jnp.where((weight == 0) & (master < 0), -offset, offset)
-    return jnp.where(jnp.isfinite(master), weight, master), _shifted(offset, -lost).astype(
-        low_dtype
-    )
+    # The select also keeps CUDA 13.0's assembler from taking the cast for one from a float.
+    finite = jnp.isfinite(master)
+    low = _shifted(jnp.where(finite, offset, 0), -lost).astype(low_dtype)
+    return jnp.where(finite, weight, master), low
 
 
 def _is_master(node: object) -> bool:

@@ -56,10 +56,10 @@ class Noise(NamedTuple):
 class NoiseSource:
     """Gives the noise for one array after another, at one step."""
 
-    def __init__(self, step: Array | None) -> None:
-        self.has_count, self.places = step is not None, itertools.count()
-        self.step = jnp.uint32(0) if step is None else step
-        self.hashed_step = _hashed(self.step)
+    def __init__(self, counts: list[Array]) -> None:
+        """It follows all the counts of a state, as any one may stand still or start again."""
+        self.has_count, self.places = bool(counts), itertools.count()
+        self.step, self.hashed_step = _sum_and_hash(counts)
 
     def next(self, rows: Array | None = None, needs_count: bool = True) -> Noise:
         if needs_count and not self.has_count:
@@ -74,11 +74,15 @@ class NoiseSource:
 
 
 @jax.jit
-def _hashed(step: Array) -> Array:
-    for factor in _HASH_FACTORS:
-        step = (step + 1) * factor
-        step ^= step >> 15
-    return step
+def _sum_and_hash(counts: list[Array]) -> tuple[Array, Array]:
+    total = hashed = jnp.uint32(0)
+    for count in counts:
+        total += count.astype(jnp.uint32)
+        hashed += count.astype(jnp.uint32)
+        for factor in _HASH_FACTORS:
+            hashed = (hashed + 1) * factor
+            hashed ^= hashed >> 15
+    return total, hashed
 
 
 def fingerprint(weight: Array, other: Array) -> Array:

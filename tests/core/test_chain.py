@@ -88,11 +88,17 @@ def test_stages_around_our_optimizers(parts):
     assert_moves_as_in_float32(adam_jax.chain(*parts), mean=2.5, value=jnp.float32(1))
 
 
-def test_a_gradient_that_never_varies_and_a_state_with_no_count():
-    for parts in [optax.sgd(RATE)], [optax.ema(0.0), optax.scale(-RATE)], [optax.trace(0.0)]:
-        size = -RATE if len(parts) == 1 and hasattr(parts[0].init(0.0), "trace") else 1.0
-        actual = movement(adam_jax.chain(*parts), jnp.bfloat16, mean=size, spread=0)
-        np.testing.assert_allclose(actual, 0.2, rtol=0.01)
+@pytest.mark.parametrize(
+    ("parts", "gradient"),
+    [
+        ([optax.sgd(RATE)], 1.0),
+        ([optax.trace(0.0)], -RATE),
+        ([adam_jax.sgd(RATE), optax.contrib.reduce_on_plateau(min_scale=1.0)], 1.0),
+    ],
+)
+def test_a_gradient_that_never_varies_and_a_state_with_no_count(parts, gradient):
+    actual = movement(adam_jax.chain(*parts), jnp.bfloat16, mean=gradient, spread=0, value=1.0)
+    np.testing.assert_allclose(actual, 0.2, rtol=0.01)
 
 
 def test_float32_results_and_state_are_those_of_optax_chain():

@@ -4,7 +4,7 @@ import pickle
 import pydoc
 import subprocess
 import sys
-from importlib import metadata
+from pathlib import Path
 
 import chex
 import jax
@@ -187,7 +187,9 @@ def test_names_and_reprs():
     )
     text = pydoc.render_doc(adam_jax.nadamw, renderer=pydoc.plaintext)
     assert "function nadamw" in text and "nesterov: bool = True" in text
-    assert adam_jax.__version__ == metadata.version("adam-jax")
+    assert f"## {adam_jax.__version__}\n" in (Path(__file__).parents[2] / "CHANGELOG.md").read_text(
+        "utf-8"
+    )
 
 
 def test_importing_touches_no_device_and_no_flax():

@@ -71,7 +71,7 @@ def test_leaves_and_slots_get_different_noise():
     assert 0.4 < mean(first != second) < 0.6
 
     def two_slots(step):
-        noise = NoiseSource(step).next()
+        noise = NoiseSource([step]).next()
         return [noise.even(slot, noise.position(())) for slot in (0, 1)]
 
     draws = np.float64(jax.vmap(two_slots)(jnp.arange(1000, dtype=jnp.uint32)))

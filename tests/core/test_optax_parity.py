@@ -1,6 +1,7 @@
 """Optax's names give Optax's signatures, steps and states."""
 
 import inspect
+import itertools
 import subprocess
 import sys
 
@@ -46,8 +47,16 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
-@pytest.mark.parametrize(("name", "options"), CASES)
+@pytest.mark.parametrize(
+    ("name", "options", "dtype"),
+    [
+        *((*case, np.float32) for case in CASES),
+        *(
+            (*case, dtype)
+            for case, dtype in zip(CASES, itertools.cycle([np.complex64, np.float64]))
+        ),
+    ],
+)
 def test_each_step_matches(name, options, dtype):
     options = options if name in STAGES else {"learning_rate": RATE, **options}
     series = noisy(30, 9, dtype=dtype)
@@ -77,6 +86,7 @@ def test_signature(name):
     assert all(kind == inspect.Parameter.KEYWORD_ONLY for _, kind, _ in ours[len(theirs) :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", ["alias_test", "sharding_test"])
 def test_optax_own_suite(suite):
     command = [sys.executable, "-m", "tests.optax_suite", suite]

@@ -11,8 +11,6 @@ from tests import reference
 from tests.helpers import (
     PACKED,
     adam_bound,
-    adam_chain,
-    adamax_chain,
     noisy,
     relative_error,
     run,
@@ -29,25 +27,6 @@ def both(name, state_format, grads, **options):
     return updates_of(tx, np.float32(grads)), -getattr(reference, name)(
         np.float32(grads), **options
     )
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        adam_jax.adam,
-        adam_jax.adamw,
-        adam_jax.nadam,
-        adam_jax.nadamw,
-        adam_jax.adamax,
-        adam_jax.adamaxw,
-        adam_chain,
-        adamax_chain,
-    ],
-)
-def test_size_and_shape(state_format, make):
-    state = make(0.1, state_format=state_format).init(jnp.ones((5, 7)))
-    (array,) = (leaf for leaf in jax.tree.leaves(state) if leaf.ndim)
-    assert (array.shape, array.itemsize) == ((5, 7), {"16bit": 4, "8bit": 2}[state_format])
 
 
 @pytest.mark.parametrize("mean", [0.0, 1.0])

@@ -148,7 +148,7 @@ def test_what_cannot_work_by_rows_refuses(tx, count, rows, message):
 
 @pytest.mark.parametrize("state_format", FORMATS)
 def test_no_temporary_as_large_as_the_table(state_format):
-    table, rows = jax.ShapeDtypeStruct((65536, 32), "f"), jax.ShapeDtypeStruct((64,), "i")
+    table, rows = jax.ShapeDtypeStruct((2**20, 32), "f"), jax.ShapeDtypeStruct((64,), "i")
     tx = adam_jax.chain(optax.clip_by_global_norm(1.0), ADAMW(), state_format=state_format)
     assert temporary_bytes(tx, table, jnp.ones((64, 32)), rows=rows) < table.size // 8
 

@@ -114,3 +114,19 @@ class TestEveryFormat:
         chex.assert_trees_all_equal((m, v), ({**old_m, "embed": old_m["embed"] * ~rows}, old_v))
         with pytest.raises(ValueError, match=r"optimizer.init\(params\)"):
             adam_jax.convert_state(state, jax.eval_shape(tx.init, params), reset=lambda p: True)
+
+
+def test_a_schedule_never_starts_again_unnoticed():
+    sgd = optax.sgd(optax.constant_schedule(0.1))
+    _, params, state = run(optax.apply_if_finite(sgd, 3), noisy(3))
+    like = optax.apply_if_finite(adam_jax.chain(sgd), 3).init(params)
+    with pytest.raises(ValueError, match="count"):
+        adam_jax.convert_state(state, like)
+
+
+def test_optax_state_with_a_key_and_16_bit_scalars_moves_into_a_chain():
+    parts = optax.add_noise(0.1, 0.5, key=0), optax.inject_hyperparams(optax.sgd)(0.5, 0.5)
+    _, params, state = run(optax.chain(*parts), jnp.bfloat16(noisy(3)))
+    tx = adam_jax.chain(*parts)
+    state = adam_jax.convert_state(state, tx.init(params))
+    assert tx.update(params, state, params)[1][1].count == 4

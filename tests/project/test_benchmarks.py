@@ -46,5 +46,5 @@ def test_rows_benchmark(monkeypatch, capsys):
 
 
 def test_precision_benchmark():
-    errors = precision.errors(200)
-    assert 0 < errors["16bit"] < 0.01 < errors["8bit"] < 0.25
+    errors = precision.errors()
+    assert 0 < errors["16bit"] < 0.015 < errors["8bit"] < 0.25

@@ -3,33 +3,74 @@
 import re
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import nbclient
 import nbformat
+import numpy as np
+import optax
 import pytest
 
 import adam_jax
+from tests.helpers import step
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def assert_bfloat16_follows_float32(tx, params):
+    random = np.random.default_rng(0)
+    start, grads = (
+        jax.tree.map(lambda x: jnp.bfloat16(random.uniform(0.5, 1, x.shape)), params) for _ in "ab"
+    )
+
+    def moved(dtype):
+        weights, g = optax.tree.cast((start, grads), dtype)
+        end, _ = jax.lax.fori_loop(
+            0, 300, lambda _, c: step(tx, *c, g), (weights, tx.init(weights))
+        )
+        before, after = (
+            np.concatenate([np.float64(x).ravel() for x in jax.tree.leaves(t)])
+            for t in (start, end)
+        )
+        return after - before
+
+    actual, expected = moved(jnp.bfloat16), moved(jnp.float32)
+    np.testing.assert_allclose(actual @ expected / (expected @ expected), 1, atol=0.04)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(example, page.name, "exec"), names)
     for link in re.findall(r"\]\((?!http|#)([^)#\s]+)[)#]", re.sub(r"(?s)```.*?```", "", text)):
         assert (page.parent / link).exists(), link
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if "import torch" in example:
+            pytest.importorskip("torch")
+        exec(compile(example, page.name, "exec"), names)
+        if re.search(r"(?m)^tx = ", example):
+            params = names.get("params", jnp.ones(4096))
+            assert_bfloat16_follows_float32(
+                names["tx"], params if optax.tree.size(params) > 999 else jnp.ones(4096)
+            )
 
 
-def test_the_reference_has_an_example_of_every_name():
-    examples = "".join(
-        re.findall(r"(?s)```python(.*?)```", (ROOT / "docs/api.md").read_text("utf-8"))
-    )
-    assert {name for name in adam_jax.__all__ if f"adam_jax.{name}(" not in examples} == set()
+@pytest.mark.parametrize(
+    "recipe",
+    re.findall(r"(?m)^\| `\w+\(lr.*?` \| `(.*?)`", (ROOT / "docs/migrating.md").read_text("utf-8")),
+)
+def test_recipes_for_other_frameworks(recipe):
+    values = {"optax": optax, "lr": 1e-4, "λ": 0.1, "γ": 0.5, "c": False, "n": True}
+    assert_bfloat16_follows_float32(eval(recipe, vars(adam_jax) | values), jnp.ones(4096))
 
 
+def test_the_overview_has_a_line_for_every_name():
+    listed = re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs/api.md").read_text("utf-8"))
+    assert set(adam_jax.__all__) - set(listed) == set()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)

@@ -12,7 +12,7 @@ import tokenizers
 from examples import finetune_gpt2, word2vec
 from tests.project.test_data import write_imdb
 
-WORDS = "one two three four five six seven".split()
+WORDS = ["one", "two", "three", "four", "five", "six", "seven"]
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def arguments(tmp_path):
 
 
 def test_finetuning_learns_and_resumes_where_it_stopped(arguments, tmp_path, monkeypatch):
-    arguments += "--state-format 8bit --master-bits 24".split()
+    arguments += ["--state-format", "8bit", "--master-bits", "24"]
     monkeypatch.setattr(finetune_gpt2, "make_steps", compiled_once(finetune_gpt2.make_steps))
     unbroken = finetune_gpt2.finetune(
         finetune_gpt2.parse([*arguments, "--out", f"{tmp_path}/whole"])
@@ -79,7 +79,7 @@ def test_a_text_that_cannot_be_used(arguments, tmp_path, text, message):
 
 def test_word2vec(tmp_path, capsys):
     word2vec.main(["--data-dir", str(write_imdb(tmp_path)), "--steps", "40", "--rates", "0.03"])
-    losses = re.findall(r": loss (\S+)", capsys.readouterr().out)
+    losses = re.findall(r": loss ([\d.]+)", capsys.readouterr().out)
     # Every row is in every batch here, so the two must agree.
     np.testing.assert_allclose(float(losses[0]), float(losses[1]), rtol=1e-3)
     assert float(losses[0]) < 0.8 * 6 * jax.nn.softplus(0.0)
