@@ -8,7 +8,6 @@ import optax
 
 import adam_jax
 from benchmarks import h100, recipes, workloads
-from benchmarks.contenders import size_in_bytes
 
 CARD_BYTES = 80e9
 # bfloat16 or float32 weights, the recipe, and Optax or a state format.
@@ -60,8 +59,7 @@ def peak_bytes(tx, dtype: str) -> int:
     params, state = h100.arguments(tx, shapes("7B", dtype))
     tokens = h100.placed(jax.ShapeDtypeStruct(tokens.shape, "int32"))
     memory = h100.compile_step(train, params, state, tokens).memory_analysis()
-    on_device = [x for x in jax.tree.leaves((params, state)) if x.sharding.memory_kind == "device"]
-    return size_in_bytes(on_device) + memory.temp_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import time
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def measure(options, graph, weights, rows, held_out) -> dict:
 
 
 def chart(results: list[dict], path: Path) -> None:
-    figure = Figure(figsize=(10, 4), dpi=100, layout="constrained")
+    figure = Figure(figsize=(10, 4.6), dpi=100, layout="constrained")
     for axes, rate in zip(figure.subplots(1, 2, sharey=True), RATES, strict=True):
         for run in (run for run in results if run["rate"] == rate):
             style = CONTENDERS[run["name"]][1]
@@ -57,18 +58,26 @@ def chart(results: list[dict], path: Path) -> None:
         axes.set(title=f"Learning rate {rate:g}", xlabel="step")
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("held-out loss of distilgpt2")
-    axes.legend(title="Weights and state, per parameter", fontsize=9, frameon=False)
+    title = "Optimizer and weights: bytes for each parameter, state included"
+    lines = axes.get_legend_handles_labels()
+    figure.legend(*lines, loc="outside lower center", ncols=3, title=title, frameon=False)
     figure.savefig(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to the example.")
     parser.add_argument("--out", type=Path, default=Path("results"))
+    parser.add_argument(
+        "--round-start", action="store_true", help="round the checkpoint to bfloat16"
+    )
+    parser.add_argument("--only", default="", help='a regex on names like "1e-05 Optax, float32"')
     own, rest = parser.parse_known_args()
     shared = ["--batch", "16", "--accumulate", "1", *rest]
     folder = example.find_model(example.parse(shared).model)
     data = example.load_sequences(folder, example.parse(shared))
     graph, weights = example.load_model(folder)
+    if own.round_start:
+        weights = optax.tree.cast(optax.tree.cast(weights, "bfloat16"), "float32")
 
     results = []
     own.out.mkdir(parents=True, exist_ok=True)
@@ -76,6 +85,8 @@ def main() -> None:
     print("| Rate | Optimizer | Loss | Share of float32's fall | Bytes | Peak, GB | ms |")
     for rate in RATES:
         for name, (choice, _) in CONTENDERS.items():
+            if not re.search(own.only, f"{rate:g} {name}"):
+                continue
             options = example.parse([*shared, *choice.split(), "--learning-rate", str(rate)])
             run = {"name": name, "rate": rate, **measure(options, graph, weights, *data)}
             results.append(run)

@@ -6,11 +6,11 @@ HEADER = (
     "| Tree | Interface | Optimizer | Weights | Contender | ms | Spread | × Optax | Floor, ms "
     "| State bytes | Temporary bytes |\n" + "|---" * 11 + "|"
 )
+# rollfast is left out, as its bar would dwarf the others.
 LABELS = {
     "optax": "optax.adamw",
     "torch": "PyTorch, fused",
     "flashoptim_jax": "FlashOptim, 8-bit",
-    "rollfast": "rollfast.adamw8",
     "auto": "adam_jax, default",
     "16bit": 'adam_jax, "16bit"',
     "8bit": 'adam_jax, "8bit"',

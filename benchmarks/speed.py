@@ -21,17 +21,16 @@ from benchmarks.contenders import Case
 
 ALL = ("auto", "16bit", "8bit")
 OTHERS = (*recipes.OPTIMIZERS[1:], *recipes.CHAINS)
+DTYPES = ("float32", "bfloat16")
 PROBE_BYTES = 2**28
 TOLERANCE = {"float32": 1e-3, "16bit": 0.05, "8bit": 0.25}
 
 
 def cases(preset: str) -> list[Case]:
+    peers = tuple(recipes.installed_peers())
     if preset == "gpu":
         return [
-            *(
-                Case("850M", "donated", dtype=dtype, formats=ALL)
-                for dtype in ("float32", "bfloat16")
-            ),
+            *(Case("850M", "donated", dtype=dtype, formats=ALL + peers) for dtype in DTYPES),
             *(
                 Case("850M", "donated", name, "bfloat16")
                 for name in ("clipped", "finite", "foreign")
@@ -44,6 +43,8 @@ def cases(preset: str) -> list[Case]:
         *(Case(tree, "donated", formats=ALL) for tree in small + large),
         *(Case(tree, "donated", dtype="bfloat16", formats=ALL) for tree in large),
         Case("25M", "donated", dtype="bfloat16", formats=("float32",)),
+        # On their own, as their large temporaries slow down whatever a CPU runs next.
+        *(Case("25M", "donated", dtype=dtype, formats=peers) for dtype in DTYPES if peers),
         *(Case(tree, "eager") for tree in [*small, "25M"]),
         *(Case(tree, way) for way in ("jit", "scan", "flax") for tree in ("tiny", "1.8M", "25M")),
         *(Case(tree, "vmap") for tree in ("tiny", "1.8M")),
@@ -108,8 +109,6 @@ def measure(case: Case, rounds: int) -> list[dict]:
     field = {name: contenders.in_jax(case, name, grads) for name in ("optax", *case.formats)}
     if case[1:3] == ("donated", "adamw") and importlib.util.find_spec("torch"):
         field["torch"] = contenders.in_torch(case, grads)
-    if case.tree in ("25M", "850M") and case[1:3] == ("donated", "adamw") and case.formats == ALL:
-        field |= {name: contenders.in_jax(case, name, grads) for name in recipes.installed_peers()}
     errors = _check_same_step(case, field)
 
     once = {name: seconds_per_call(contender.call) for name, contender in field.items()}

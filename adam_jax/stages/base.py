@@ -171,5 +171,5 @@ def at_step(stage: Stage, t: Array) -> Stage:
 
 
 def abs2(x: Array) -> Array:
-    """|x|², which is real for a complex x too."""
+    """The squared magnitude of `x`, which is real for a complex `x` too."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x

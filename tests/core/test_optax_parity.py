@@ -47,17 +47,14 @@ CASES = [
 ]
 
 
+OTHER_DTYPES = zip(CASES, itertools.cycle([np.complex64, np.float64]))
+
+
 @pytest.mark.parametrize(
-    ("name", "options", "dtype"),
-    [
-        *((*case, np.float32) for case in CASES),
-        *(
-            (*case, dtype)
-            for case, dtype in zip(CASES, itertools.cycle([np.complex64, np.float64]))
-        ),
-    ],
+    ("case", "dtype"), [*itertools.product(CASES, [np.float32]), *OTHER_DTYPES]
 )
-def test_each_step_matches(name, options, dtype):
+def test_each_step_matches(case, dtype):
+    name, options = case
     options = options if name in STAGES else {"learning_rate": RATE, **options}
     series = noisy(30, 9, dtype=dtype)
     grads = {"w": series[:, 1:], "rest": {"b": series[:, 0]}}
