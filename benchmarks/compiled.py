@@ -44,6 +44,10 @@ def shapes(tree: str, dtype: str):
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype), workloads.shapes(tree))
 
 
+def count(tree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
 def report(tx, params) -> h100.Report:
     return h100.report(recipes.step_of(tx), *h100.arguments(tx, params), h100.placed(params))
 
@@ -80,7 +84,7 @@ def main() -> None:
                 params = shapes(tree, dtype)
                 found, size = (
                     report(recipes.make(recipe, name, 1e-3), params),
-                    optax.tree.size(params),
+                    count(params),
                 )
                 print(
                     f"| {tree} | {dtype} | {recipe} | {name} | {found.bytes_moved / size:.1f} "
@@ -88,9 +92,7 @@ def main() -> None:
                     f"| {found.temporary_bytes / size:.1f} | {found.seconds:.1f} |",
                     flush=True,
                 )
-    print(
-        f"\n| {optax.tree.size(shapes('7B', 'float32')):,} parameters | Peak, GB | Fits in 80 GB |"
-    )
+    print(f"\n| {count(shapes('7B', 'float32')):,} parameters | Peak, GB | Fits in 80 GB |")
     for label, (dtype, tx) in WHOLE_STEPS.items():
         if only.search(f"7B {label}"):
             peak = peak_bytes(tx, dtype)

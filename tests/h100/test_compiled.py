@@ -6,12 +6,12 @@ import pytest
 
 import adam_jax
 from benchmarks import h100, recipes
-from benchmarks.compiled import report, shapes
+from benchmarks.compiled import count, report, shapes
 
 
 def per_parameter(recipe, state_format, dtype, tree="one leaf"):
     params = shapes(tree, dtype)
-    found, size = report(recipes.make(recipe, state_format, 1e-3), params), optax.tree.size(params)
+    found, size = report(recipes.make(recipe, state_format, 1e-3), params), count(params)
     counts = ("bytes_moved", "instructions", "temporary_bytes")
     return found._replace(**{name: getattr(found, name) / size for name in counts})
 
