@@ -95,6 +95,7 @@ def _split(parts: Parts, state: optax.OptState) -> list[optax.OptState]:
     if not isinstance(parts, tuple):
         return [state]
     count = sum(map(_has_state, parts))
+    # Stages that share one state, as in scale_by_adam, have no tuple around it.
     entries = [state] if count == 1 < len(parts) else state
     if hasattr(entries, "_fields") or not isinstance(entries, Sequence) or len(entries) != count:
         raise TypeError(

@@ -2,10 +2,10 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
+import optax
 from matplotlib.backend_bases import FigureCanvasBase
 
 import adam_jax
@@ -14,7 +14,7 @@ from adam_jax.paper.search import as_curve
 from adam_jax.paper.training import MakeOptimizer, train
 
 
-def accuracy(model: models.Classifier, params: Any, split: data.Split) -> float:
+def accuracy(model: models.Classifier, params: optax.Params, split: data.Split) -> float:
     predict = jax.jit(lambda params, inputs: model.apply(params, inputs).argmax(-1))  # type: ignore[union-attr]
     chunks = [split.inputs[start : start + 500] for start in range(0, len(split.inputs), 500)]
     return float(np.mean(np.concatenate([predict(params, x) for x in chunks]) == split.labels))

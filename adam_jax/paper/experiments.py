@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import numpy as np
 import optax
 
 import adam_jax
+from adam_jax.hyperparameters import Number
 from adam_jax.paper import data, figures, models, regret
 from adam_jax.paper.figures import Line, Panel
 from adam_jax.paper.search import Curve, Run, as_curve, best_line, remembered, write_json
@@ -83,16 +84,15 @@ class Study:
         optimizer: MakeOptimizer,
         epochs: int,
         together: bool = False,
-        **options: Any,
+        **options: float,
     ) -> Run:
         """Trains at given rates, all in one vmap if `together`, which pays for small models."""
 
         def run(rates: Sequence[float]) -> list[Curve]:
             rate = rates if len(rates) > 1 else rates[0]
             status = f"{label}, α = {rate}"
-            _, losses = train(
-                model, split, optimizer, rate, epochs, seed=self.seed, label=status, **options
-            )
+            seeded = functools.partial(train, seed=self.seed, label=status)
+            _, losses = seeded(model, split, optimizer, rate, epochs, **options)  # type: ignore[arg-type]
             return [as_curve(curve) for curve in losses.mean(-1).reshape(len(rates), epochs)]
 
         checksums = [zlib.crc32(np.ascontiguousarray(column).data) for column in split]
@@ -127,7 +127,7 @@ class Study:
         return Panel(x=list(range(1, size.epochs + 1)), lines=lines, axes=axes)
 
 
-def _decaying(optimizer: MakeOptimizer, rate: Any) -> optax.GradientTransformation:
+def _decaying(optimizer: MakeOptimizer, rate: Number) -> optax.GradientTransformation:
     return optimizer(regret.inverse_root(rate))
 
 
@@ -157,7 +157,7 @@ def _cnn(study: Study) -> Iterator[Panel]:
 def _bias_correction(study: Study) -> Iterator[Panel]:
     size, split, _ = study.load("vae")
     rates = [float(f"{rate:.3g}") for rate in np.logspace(-5, -1, size.grid)]
-    variants: dict[str, Callable[..., Any]] = {
+    variants: dict[str, MakeOptimizer] = {
         "Adam": adam_jax.adam,
         "Adam, uncorrected": functools.partial(adam_jax.adam, bias_correction=False),
         "Adamax": adam_jax.adamax,

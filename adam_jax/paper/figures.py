@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from matplotlib import ticker
@@ -38,7 +38,7 @@ class Line(TypedDict):
 class Panel(TypedDict):
     x: list[float]
     lines: dict[str, Line]
-    axes: dict[str, Any]  # Arguments of matplotlib's `Axes.set`: title, labels and scales.
+    axes: dict[str, str]  # Arguments of matplotlib's `Axes.set`: title, labels and scales.
 
 
 def _legend_entry(name: str, line: Line) -> str:

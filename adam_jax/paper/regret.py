@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +10,14 @@ import optax
 from tqdm import tqdm
 
 import adam_jax
+from adam_jax.hyperparameters import Number
 from adam_jax.paper.figures import Line, Panel
 from adam_jax.paper.search import Curve, as_curve, best_line
-from adam_jax.paper.training import MakeOptimizer
+from adam_jax.paper.training import Carry, MakeOptimizer
 
 # Each is a loss of one coordinate x in [−1, 1] given a random target z, and the x that is
 # best in hindsight for a series of targets.
-PROBLEMS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+PROBLEMS: dict[str, tuple[Callable[..., np.ndarray], Callable[..., np.ndarray]]] = {
     "linear": (lambda x, z: x * z, lambda z: -np.sign(z.sum(0))),
     "absolute": (lambda x, z: abs(x - z), lambda z: np.median(z, 0).clip(-1, 1)),
     "quadratic": (lambda x, z: (x - z) ** 2, lambda z: z.mean(0).clip(-1, 1)),
@@ -30,20 +30,22 @@ _FAMILY: dict[str, MakeOptimizer] = {
 }
 
 
-def inverse_root(rate: Any) -> optax.Schedule:
+def inverse_root(rate: Number) -> optax.Schedule:
     return lambda count: rate / jnp.sqrt(count + 1.0)
 
 
-def _as_in_theorem(optimizer: Callable[..., Any]) -> MakeOptimizer:
+def _as_in_theorem(optimizer: MakeOptimizer) -> MakeOptimizer:
     fading_b1 = optax.exponential_decay(0.9, 1, 1 - 1e-6)
     return lambda rate: optax.inject_hyperparams(optimizer)(inverse_root(rate), b1=fading_b1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def play(loss: Callable[..., Any], optimizer: MakeOptimizer, rate: Any, targets: Any) -> jax.Array:
+def play(
+    loss: Callable[..., jax.Array], optimizer: MakeOptimizer, rate: Number, targets: jax.Array
+) -> jax.Array:
     """The points that projected online descent plays, from x = 1."""
 
-    def step(carry: Any, target: jax.Array) -> Any:
+    def step(carry: Carry, target: jax.Array) -> tuple[Carry, jax.Array]:
         x, state = carry
         update, state = optimizer(rate).update(
             jax.grad(lambda x: loss(x, target).sum())(x), state, x
@@ -91,7 +93,7 @@ def _counterexample_panel(steps: int = 30_000, spike: float = 3.0) -> Panel:
     return Panel(x=(shown + 1).tolist(), lines=lines, axes=axes)
 
 
-def _forgetful(make: Callable[..., Any], b2: float, rate: Any) -> optax.GradientTransformation:
+def _forgetful(make: MakeOptimizer, b2: float, rate: Number) -> optax.GradientTransformation:
     return make(inverse_root(rate), b1=0.0, b2=b2)
 
 

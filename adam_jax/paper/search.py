@@ -3,9 +3,9 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from adam_jax.paper.figures import Line
 
@@ -15,11 +15,11 @@ Run: TypeAlias = Callable[[Sequence[float]], list[Curve]]  # A curve for each le
 _MOST_WIDENINGS = 6
 
 
-def as_curve(values: Any) -> Curve:
+def as_curve(values: Iterable[float]) -> Curve:
     return [float(f"{value:.6g}") if math.isfinite(value) else None for value in values]
 
 
-def write_json(path: Path, contents: Any) -> None:
+def write_json(path: Path, contents: object) -> None:
     """Replaces the file in one move, so that an interruption cannot leave half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")

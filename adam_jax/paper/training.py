@@ -2,30 +2,32 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 from tqdm import tqdm
 
 # Called with a traced learning rate and options, so that one compilation serves a grid.
 MakeOptimizer: TypeAlias = Callable[..., optax.GradientTransformation]
+Carry: TypeAlias = tuple[optax.Params, optax.OptState]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _start(
     model: nn.Module,
     optimizer: MakeOptimizer,
-    dtype: Any,
-    rate: Any,
-    options: Any,
-    data: Any,
-    key: Any,
-) -> Any:
-    def start(rate: Any) -> Any:
+    dtype: DTypeLike,
+    rate: jax.Array,
+    options: dict[str, float],
+    data: Sequence[jax.Array],
+    key: jax.Array,
+) -> Carry:
+    def start(rate: jax.Array) -> Carry:
         params = model.init(key, *(column[:1] for column in data), method="loss")
         params = optax.tree.cast(params, dtype)
         return params, optimizer(rate, **options).init(params)
@@ -37,18 +39,18 @@ def _start(
 def _steps(
     model: nn.Module,
     optimizer: MakeOptimizer,
-    carry: Any,
-    rate: Any,
-    options: Any,
-    data: Any,
-    batches: Any,
-) -> Any:
-    def loss(params: Any, rows: jax.Array, key: jax.Array) -> Any:
+    carry: Carry,
+    rate: jax.Array,
+    options: dict[str, float],
+    data: Sequence[jax.Array],
+    batches: Sequence[jax.Array],
+) -> tuple[Carry, jax.Array]:
+    def loss(params: optax.Params, rows: jax.Array, key: jax.Array) -> jax.Array:
         batch = [column[rows] for column in data]
-        return model.apply(params, *batch, method="loss", rngs={"dropout": key})
+        return model.apply(params, *batch, method="loss", rngs={"dropout": key})  # type: ignore[return-value]
 
-    def run(carry: Any, rate: Any) -> Any:
-        def step(carry: Any, batch: Any) -> Any:
+    def run(carry: Carry, rate: jax.Array) -> tuple[Carry, jax.Array]:
+        def step(carry: Carry, batch: Sequence[jax.Array]) -> tuple[Carry, jax.Array]:
             params, state = carry
             cost, grads = jax.value_and_grad(loss)(params, *batch)
             updates, state = optimizer(rate, **options).update(grads, state, params)
@@ -70,11 +72,11 @@ def train(
     epochs: int,
     *,
     seed: int = 0,
-    dtype: Any = "float32",
+    dtype: DTypeLike = "float32",
     batch_size: int = 128,
     label: str = "training",
     **options: float,
-) -> tuple[Any, np.ndarray]:
+) -> tuple[optax.Params, np.ndarray]:
     """Returns the params, and the loss of each batch with the shape (epochs, steps).
 
     `options` go to the optimizer. Several rates are trained at once under vmap, and add a
