@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from adam_jax.engine.foreign import widen
-from adam_jax.engine.trees import Names, by_name, names
+from adam_jax.engine.trees import Names, by_name, names, unboxed
 from adam_jax.storage import placement
 from adam_jax.storage.dtypes import is_complex, is_narrow
 from adam_jax.storage.formats import MOMENTS_8BIT, NORM_8BIT, PACKED, VARIANCE_16BIT, Packed
@@ -42,7 +42,7 @@ class _Entry(NamedTuple):
 
 def _entries(state: optax.OptState) -> dict[Names, list[_Entry]]:
     """The values that each leaf holds."""
-    leaves, entries = by_name(state), {}
+    leaves, entries = by_name(unboxed(state)), {}
     fields = collections.defaultdict(set)  # Of each node.
     for name in leaves:
         for length, key in enumerate(name):
@@ -164,7 +164,8 @@ def convert_state(
         name[-1:] == ("count",) and target_keys[held[0].name] not in unused
         for name, held in targets.items()
     )
-    converted = jax.tree.map_with_path(convert, like)
+    arrays = jax.tree.leaves(jax.tree.map_with_path(convert, unboxed(like)))
+    converted = jax.tree.unflatten(jax.tree.structure(like), arrays)
     lost = [
         "/".join(entry.name)
         for entry in unused.values()

@@ -16,9 +16,21 @@ _NUMERIC = (jax.Array, np.ndarray, np.generic, int, float, complex)
 
 
 def names(path: KeyPath) -> Names:
-    """A path that is the same for any kind of container, and with or without Flax's boxes."""
-    keys = tuple(keystr((key,), simple=True) for key in path)
-    return keys[:-1] if keys[-1:] == ("value",) else keys
+    """A path that is the same for any kind of container."""
+    return tuple(keystr((key,), simple=True) for key in path)
+
+
+def _is_box(node: object) -> bool:
+    """Whether this is one of Linen's metadata boxes or an NNX Variable."""
+    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
+
+
+def unboxed(tree: optax.Params) -> optax.Params:
+    return jax.tree.map(
+        lambda x: jax.tree.leaves(x, lambda y: y is not x)[0] if _is_box(x) else x,
+        tree,
+        is_leaf=_is_box,
+    )
 
 
 def by_name(tree: optax.Params) -> dict[Names, Array]:
@@ -38,7 +50,7 @@ def flags_of(mask: optax.Params, params: optax.Params) -> tuple[tuple[KeyPath, b
     # A model with bools for weights is a mask, although it can be called.
     if callable(mask) and any(map(callable, jax.tree.leaves(mask))):
         mask = mask(params)
-    found = jax.tree.leaves_with_path(mask, is_leaf=lambda flag: flag is None)
+    found = jax.tree.leaves_with_path(unboxed(mask), is_leaf=lambda flag: flag is None)
     return tuple((path, bool(flag)) for path, flag in found)
 
 
