@@ -201,7 +201,8 @@ class Run:
                 f"params{path} must be the 16-bit weights that the master bits belong to. Pass "
                 "params, and add updates with optax.apply_updates, which keeps their dtype."
             )
-        narrow = is_narrow(weight_dtype or leaf.gradient.dtype) or self.shared.narrow_weights
+        narrow = self.shared.narrow_weights or is_narrow(weight_dtype or leaf.gradient.dtype)
+        narrow |= is_narrow(leaf.gradient.dtype)
         if leaf.weight is None and self.writer.rounds and narrow:
             raise ValueError(
                 "Small steps would be lost on 16-bit weights, as rounding needs to see them. Call "

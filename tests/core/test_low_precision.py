@@ -250,3 +250,14 @@ def test_derivatives_pass_across_steps_through_bfloat16_state():
         )
 
     np.testing.assert_allclose(derivative(jnp.bfloat16), derivative(jnp.float32), rtol=0.03)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("state_format", FORMATS)
+@pytest.mark.parametrize(
+    "first", [optax.clip_by_global_norm(1.0), adam_jax.scale_by_learning_rate(-1.0)]
+)
+def test_a_chain_without_params_is_refused_whatever_comes_first(first, state_format, dtype):
+    tx = adam_jax.chain(first, adam_jax.adam(1e-3), state_format=state_format)
+    with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):
+        tx.update(ones(dtype=dtype), tx.init(ones(dtype=dtype)))
