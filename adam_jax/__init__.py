@@ -1,7 +1,10 @@
 """The Adam family for JAX: a drop-in for Optax's, right in 16 bits, with compact state."""
 
-from adam_jax.checkpoints import convert_state, read_moments
+from adam_jax.checkpoints.conversion import convert_state
+from adam_jax.checkpoints.entries import read_moments
+from adam_jax.checkpoints.loading import load_master_weights
 from adam_jax.composition import chain, transformation
+from adam_jax.features.master import master_weights
 from adam_jax.hyperparameters import Decay, Scalar
 from adam_jax.optimizers import (
     adabelief,
@@ -22,7 +25,6 @@ from adam_jax.optimizers import (
 from adam_jax.row_gradients import value_and_row_grad
 from adam_jax.slots import Mean, MeanSquare, Norm, Slot
 from adam_jax.stages.base import Context, Stage, abs2
-from adam_jax.storage.master import load_master_weights, master_weights
 from adam_jax.transforms import (
     add_decayed_weights,
     average_weights,

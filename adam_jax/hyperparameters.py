@@ -70,7 +70,9 @@ class Decay:
 
     @classmethod
     def of(cls, name: str, beta: Number, interval: Interval = "[0, 1)") -> Self:
-        if not isinstance(beta, jax.core.Tracer):  # A trace may only be after `init`'s dtypes.
+        # A chain traces `inject_hyperparams` on 16-bit weights just to learn the state's dtypes,
+        # so a traced value is refused only in `at`, where it would be used.
+        if not isinstance(beta, jax.core.Tracer):
             _refuse_16_bits(name, beta)
         return cls(1 - Allowed(interval).check(name, beta))
 

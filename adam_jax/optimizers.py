@@ -1,5 +1,6 @@
 """The optimizers: each is a list of stages. Arguments beyond Optax's are keyword-only."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -7,8 +8,9 @@ from collections.abc import Callable
 from jax.typing import DTypeLike
 from optax import ScalarOrSchedule
 
-from adam_jax.engine.pipeline import Mask, Stored
+from adam_jax.engine.pipeline import Stored
 from adam_jax.engine.transformation import Arguments, Transformation, from_stages, printable
+from adam_jax.features.masks import Mask
 from adam_jax.hyperparameters import Decay, Number
 from adam_jax.stages.adam import Belief, MaxMoments, Moments, Rectified
 from adam_jax.stages.base import Stage
@@ -18,14 +20,15 @@ from adam_jax.stages.norms import InfinityNorm, LpNorm
 from adam_jax.stages.rms import RootMeanSquare, StandardDeviation
 from adam_jax.stages.scaling import Identity, TrustRatio, WeightDecay, learning_rate_stage
 from adam_jax.storage.formats import StateFormat
-from adam_jax.storage.writer import Writer
+from adam_jax.storage.writers import like_gradient, rounding_if, shared_or_wide
 
 
 def _corrected_optimizer(
     moments: Stored, *then: Stage | Stored, rate: ScalarOrSchedule, round_updates: bool
 ) -> Transformation:
-    stages = moments, correction_for(moments.stage), *then, learning_rate_stage(rate)
-    return from_stages(*stages, writer=Writer(rounds=round_updates))
+    moments = dataclasses.replace(moments, correction=correction_for(moments.stage))
+    stages = moments, *then, learning_rate_stage(rate)
+    return from_stages(*stages, writer=rounding_if(round_updates))
 
 
 def _decay(name: str, beta: Number, corrected: bool) -> Decay:
@@ -325,7 +328,7 @@ def lion(
         Stored.of(Lion(b1, b2), state_format, mu_dtype),
         Stored.of(WeightDecay(weight_decay), mask=mask),
         learning_rate_stage(learning_rate),
-        writer=Writer(rounds=round_updates),
+        writer=rounding_if(round_updates),
     )
 
 
@@ -359,7 +362,7 @@ def rmsprop(
         Stored.of(stage, state_format),
         learning_rate_stage(learning_rate),
         Stored.of(Identity() if momentum is None else Momentum(momentum, nesterov), state_format),
-        writer=Writer(rounds=round_updates),
+        writer=rounding_if(round_updates),
     )
 
 
@@ -384,5 +387,5 @@ def sgd(
     return from_stages(
         Stored.of(stage, state_format, accumulator_dtype),
         learning_rate_stage(learning_rate),
-        writer=Writer(rounds=round_updates, follows_gradient=momentum is None),
+        writer=rounding_if(round_updates, like_gradient if momentum is None else shared_or_wide),
     )

@@ -10,8 +10,8 @@ import optax
 from jax import Array
 from jax.extend import core
 
-from adam_jax.engine import rows, trees
-from adam_jax.engine.pipeline import Mask
+from adam_jax.features import rows
+from adam_jax.features.masks import Mask, flags_of
 
 
 class _Table(NamedTuple):
@@ -144,8 +144,8 @@ def value_and_row_grad(
         surveyed = survey(range(len(leaves)))
         places = sorted({x.place for x in surveyed.lookups} - surveyed.other_uses.keys())
         if tables is not None:
-            chosen = trees.Selection(trees.flags_of(tables, params))
-            wanted = [i for i, (path, _) in enumerate(found) if trees.names(path) in chosen]
+            chosen = flags_of(tables, params)
+            wanted = [i for i, (path, _) in enumerate(found) if chosen.selects(path)]
             for place in set(wanted) - set(places):
                 raise ValueError(
                     f"params{jax.tree_util.keystr(found[place][0])} has no row gradient, as the "

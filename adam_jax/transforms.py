@@ -5,17 +5,18 @@ from typing import Literal
 from jax.typing import DTypeLike
 from optax import ScalarOrSchedule
 
-from adam_jax.engine.pipeline import Mask, Stored
+from adam_jax.engine.pipeline import Stored
 from adam_jax.engine.transformation import Transformation, from_stages, printable
+from adam_jax.features.masks import Mask
 from adam_jax.hyperparameters import Number
 from adam_jax.stages.adam import Moments
 from adam_jax.stages.averaging import WeightAverage
-from adam_jax.stages.correction import LoneCorrection, correction_for
+from adam_jax.stages.correction import BiasCorrection, correction_for
 from adam_jax.stages.final_rounding import FinalRounding
 from adam_jax.stages.norms import InfinityNorm, LpNorm
 from adam_jax.stages.scaling import WeightDecay, learning_rate_stage
 from adam_jax.storage.formats import StateFormat
-from adam_jax.storage.writer import PASS_ON, Writer
+from adam_jax.storage.writers import PassOn, RoundingOnly, Stochastic, Writer, narrowest
 
 
 @printable
@@ -36,7 +37,7 @@ def scale_by_moments(
     With `eps_hat`, c2 is left out here. m, v, c2 and the arguments are those of `adam`.
     """
     stage = Moments(b1, b2, eps, eps_root, nesterov, eps_hat)
-    return from_stages(Stored.of(stage, state_format), writer=PASS_ON)
+    return from_stages(Stored.of(stage, state_format), writer=PassOn())
 
 
 @printable
@@ -47,7 +48,7 @@ def scale_by_infinity_norm(
 
     It emits m / u.
     """
-    return from_stages(Stored.of(InfinityNorm(b1, b2, eps), state_format), writer=PASS_ON)
+    return from_stages(Stored.of(InfinityNorm(b1, b2, eps), state_format), writer=PassOn())
 
 
 @printable
@@ -60,7 +61,7 @@ def scale_by_lp_norm(
     state_format: StateFormat = "auto",
 ) -> Transformation:
     """The step of `lp_adam`, before m is corrected. Follow it with `bias_correction`."""
-    return from_stages(Stored.of(LpNorm(p, b1, b2, eps), state_format), writer=PASS_ON)
+    return from_stages(Stored.of(LpNorm(p, b1, b2, eps), state_format), writer=PassOn())
 
 
 @printable
@@ -82,7 +83,7 @@ def bias_correction(
     betas = [
         None if inherited else beta for inherited, beta in zip(inherits, (b1, b2), strict=True)
     ]
-    return from_stages(LoneCorrection(*betas, inherits_b2=inherits[1]), writer=PASS_ON)
+    return from_stages(BiasCorrection(*betas, inherits_b2=inherits[1]), writer=PassOn())
 
 
 @printable
@@ -99,9 +100,8 @@ def scale_by_adam(
 ) -> Transformation:
     """`scale_by_moments` and `bias_correction` as one stage, with Optax's state."""
     stage = Moments(b1, b2, eps, eps_root, nesterov, eps_hat)
-    return from_stages(
-        Stored.of(stage, state_format, mu_dtype), correction_for(stage), writer=PASS_ON
-    )
+    moments = Stored.of(stage, state_format, mu_dtype, correction=correction_for(stage))
+    return from_stages(moments, writer=PassOn())
 
 
 @printable
@@ -110,13 +110,14 @@ def scale_by_adamax(
 ) -> Transformation:
     """`scale_by_infinity_norm` and `bias_correction` as one stage, with Optax's state."""
     stage = InfinityNorm(b1, b2, eps)
-    return from_stages(Stored.of(stage, state_format), correction_for(stage), writer=PASS_ON)
+    moments = Stored.of(stage, state_format, correction=correction_for(stage))
+    return from_stages(moments, writer=PassOn())
 
 
 @printable
 def add_decayed_weights(weight_decay: ScalarOrSchedule = 0.0, mask: Mask = None) -> Transformation:
     """Adds weight_decay·θ, in float32. The arguments are those of `adamw`."""
-    return from_stages(Stored.of(WeightDecay(weight_decay), mask=mask), writer=PASS_ON)
+    return from_stages(Stored.of(WeightDecay(weight_decay), mask=mask), writer=PassOn())
 
 
 @printable
@@ -129,7 +130,7 @@ def scale_by_learning_rate(
     factor is positive, and with no learning rate it is 1.
     """
     stage = learning_rate_stage(learning_rate, flip_sign)
-    return from_stages(stage, writer=Writer(narrows=True, follows_gradient=True))
+    return from_stages(stage, writer=Stochastic(narrowest))
 
 
 @printable
@@ -140,9 +141,9 @@ def round_stochastically() -> Transformation:
 
     `round` goes up or down to the weight's dtype at random, without bias. Updates to wider
     weights pass through. 16-bit updates have been rounded already, and are refused: use
-    `adam_jax.chain`, which needs no such stage.
+    `adam_jax.chain`, which rounds by itself and refuses this stage.
     """
-    return from_stages(FinalRounding(), writer=Writer(narrows=True, refuses_16_bits=True))
+    return from_stages(FinalRounding(), writer=RoundingOnly())
 
 
 @printable
@@ -151,12 +152,12 @@ def average_weights(decay: ScalarOrSchedule, *, bias_correction: bool = False) -
 
         average = decay·average + (1 − decay)·θ
 
-    Read it with `optax.tree.get(state, "average")`. It stands still on the in-between steps of
-    `optax.MultiSteps`.
+    Read it with `optax.tree.get(state, "average")`. In `adam_jax.chain`, it stands still on a
+    step that an earlier `MultiSteps`, `apply_every` or `apply_if_finite` has skipped.
 
     Args:
         decay: A number in [0, 1), or a schedule.
         bias_correction: If false, the average starts at the initial weights. If true, it starts
             at 0 and is stored divided by 1 − decayᵗ, as in section 7.2 of the Adam paper.
     """
-    return from_stages(WeightAverage(decay, bias_correction), writer=Writer(rounds=False))
+    return from_stages(WeightAverage(decay, bias_correction), writer=Writer())

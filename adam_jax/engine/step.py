@@ -1,21 +1,30 @@
 """One step of a pipeline: Optax's parts one by one, and each run of our stages in one pass."""
 
+import functools
 import itertools
+from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.tree_util import KeyPath
 
-from adam_jax.engine import layouts, trees
-from adam_jax.engine.foreign import Foreign, widen
-from adam_jax.engine.pipeline import Pipeline, Stored, flat
-from adam_jax.engine.rows import Tables
-from adam_jax.engine.run import Run, Shared
-from adam_jax.engine.trees import Names, by_name, names
-from adam_jax.storage import master, placement
+from adam_jax import trees
+from adam_jax.engine import layouts
+from adam_jax.engine.compiling import compiled
+from adam_jax.engine.foreign import Foreign
+from adam_jax.engine.pipeline import Pipeline, Stored
+from adam_jax.engine.state import initial_state, rounds_anything
+from adam_jax.engine.survey import described
+from adam_jax.engine.tree import Run, Shared, update_tree
+from adam_jax.features import rows, waiting
+from adam_jax.storage import placement
+from adam_jax.storage.dtypes import is_narrow_array
 from adam_jax.storage.formats import CONVERT_HINT
-from adam_jax.storage.noise import NoiseSource
+from adam_jax.storage.noise import Clock
+from adam_jax.storage.writers import Unfinished
+
+_compiled_update_tree = compiled(update_tree)
 
 
 def step(
@@ -23,73 +32,115 @@ def step(
     grads: optax.Updates,
     state: optax.OptState,
     params: optax.Params,
-    indices: dict[Names, Array],
+    indices: list[Array | None] | None,
     extra_args: dict[str, object],
 ) -> tuple[optax.Updates, optax.OptState]:
     trees.check_leaves(grads, "grads")
     grads, params = placement.fetched(trees.arrays_only((grads, params)))
-    parts, (old, writer_states) = flat(pipeline.parts), pipeline.split(state)
-    masters = [own for own in writer_states if not isinstance(own, layouts.RoundingCount)]
-    if pipeline.writer.master_bits and not masters:
-        raise TypeError(f"The state has no master bits. {CONVERT_HINT}")
+    old, writer_state = pipeline.split(state)
+    old, count = layouts.without_count(old), layouts.rounding_count(state)
+    if params is None and pipeline.writer.rounds:
+        _check_weights_are_wide(pipeline, grads, state)
 
-    tables = Tables(indices, grads, params, pad=Foreign in map(type, parts))
-    updates = jax.tree.map_with_path(lambda path, g: tables.grads.get(names(path), g), grads)
-    shared = Shared(
-        pipeline=pipeline,
-        params=params,
-        grads=by_name(grads),
-        frozen=trees.places_of(grads, lambda g: g is None),
-        tables=tables,
-        low_bits={name: low for (lows,) in masters for name, low in by_name(lows).items()},
-        noise=NoiseSource(layouts.counts_in(state)),
-        narrow_weights=layouts.counts_for_weights(state),
-    )
+    updates, merged, by_rows = rows.merge(grads, params, indices, pad=pipeline.has_foreign)
+    shared = Shared(merged, params, by_rows, _clock(pipeline, old, params, count))
+    # With no Optax part, the caller has compiled this whole function.
+    update_run = _compiled_update_tree if pipeline.has_foreign else update_tree
 
     new: list[optax.OptState] = []
-    while True:
-        ours = list(itertools.takewhile(lambda part: isinstance(part, Stored), parts[len(new) :]))
-        last = len(new) + len(ours) == len(parts)
-        if ours or last:
-            states = old[len(new) : len(new) + len(ours)]
-            updates, states = Run(shared, ours, states, new, updates, last).result()  # type: ignore[arg-type]
+    for run in _runs(pipeline):
+        done = len(new)
+        if isinstance(run, Foreign):
+            weights = pipeline.writer.read_tree(params, writer_state)
+            updates, own = _update_foreign(
+                run, updates, old[done], weights, extra_args, shared, done
+            )
+            new.append(own)
+        else:
+            stepped = waiting.stepped(run.parts, old[:done], new)
+            states = old[done : done + len(run.parts)]
+            updates, states, writer_state = update_run(
+                run, updates, states, writer_state, shared, stepped
+            )
             new += states
-        if last:
-            return updates, pipeline.joined(new, [_advanced(s, shared) for s in writer_states])
-        updates, state = _run_foreign(parts[len(new)], updates, old[len(new)], shared, extra_args)  # type: ignore[arg-type]
-        new.append(state)
+
+    if not pipeline.writer.final:
+        updates = rows.shaped_as_given(updates, grads, by_rows)
+    state = pipeline.joined(new, writer_state)
+    return updates, state if count is None else layouts.with_count(
+        state, optax.safe_increment(count)
+    )
 
 
-def _run_foreign(
+def _runs(pipeline: Pipeline) -> Iterator[Run | Foreign]:
+    """The parts in order. The last is always a run, as the writer must follow Optax's parts too."""
+    parts, start = pipeline.flat, 0
+    while True:
+        stages = tuple(itertools.takewhile(lambda part: isinstance(part, Stored), parts[start:]))
+        end = start + len(stages)
+        if end == len(parts):
+            yield Run(stages, pipeline.writer, start)  # type: ignore[arg-type]
+            return
+        if stages:
+            yield Run(stages, Unfinished(writer=pipeline.writer), start)  # type: ignore[arg-type]
+        yield parts[end]  # type: ignore[misc]
+        start = end + 1
+
+
+def _update_foreign(
     part: Foreign,
     updates: optax.Updates,
     state: optax.OptState,
-    shared: Shared,
+    weights: optax.Params,
     extra_args: dict[str, object],
+    shared: Shared,
+    place: int,
 ) -> tuple[optax.Updates, optax.OptState]:
-    def wide(path: KeyPath, weight: Array) -> Array:
-        low = placement.fetched(shared.low_bits.get(names(path)))
-        return widen(weight) if low is None else master.join(weight, low)
-
-    params, indices = jax.tree.map_with_path(wide, shared.params), shared.tables.indices
-    if indices:
-        rows = jax.tree.map_with_path(lambda path, _: indices.get(names(path)), updates)
-        extra_args = {**extra_args, "rows": rows}
+    """Calls an Optax part. If it fails on what Optax does not offer, this names the cause."""
+    failure = None
+    if any(shared.rows):
+        extra_args = {**extra_args, "rows": rows.as_argument(shared.grads, shared.rows)}
+        failure = "work by rows. Use adam_jax's stage in its place, or keep it from the tables"
+    elif len(jax.tree.leaves(shared.grads)) < len(jax.tree.leaves(weights)):
+        failure = "take None as a gradient. Pass zeros, or keep it from the frozen weights"
     try:
-        updates, new = part.update(updates, state, params, extra_args, shared.noise)
+        noise = functools.partial(shared.clock.noise, place)
+        return part.update(updates, state, weights, extra_args, noise)
     except (TypeError, ValueError) as error:
-        if not indices or isinstance(error, jax.errors.JAXTypeError):
+        if failure is None or isinstance(error, jax.errors.JAXTypeError):
             raise
         raise ValueError(
-            f"An Optax part of this chain cannot work by rows ({error}). Use adam_jax's stage "
-            "in its place, or keep it from the tables with optax.partition."
+            f"An Optax part of this chain cannot {failure} with optax.partition. It said: {error}"
         ) from error
-    return updates, placement.returned(new, state, shared.pipeline.offload)
 
 
-def _advanced(state: optax.OptState, shared: Shared) -> optax.OptState:
-    """A state of the writer's, after the step."""
-    if isinstance(state, layouts.RoundingCount):
-        return jax.tree.map(optax.safe_increment, state)
-    (low_bits,) = state
-    return type(state)(jax.tree.map_with_path(lambda p, _: shared.low_bits[names(p)], low_bits))
+def _clock(
+    pipeline: Pipeline, states: list[optax.OptState], params: optax.Params, count: Array | None
+) -> Clock:
+    count = pipeline.steady_count(states) if count is None else count
+    if count is None and rounds_anything(pipeline, states, params):
+        raise TypeError(
+            "16-bit rounding needs a count for its noise, and the state has none. Is it a "
+            f"checkpoint of Optax's, or of an earlier release? {CONVERT_HINT}"
+        )
+    return Clock.at(jnp.int32(0) if count is None else count)
+
+
+def _check_weights_are_wide(
+    pipeline: Pipeline, grads: optax.Updates, state: optax.OptState
+) -> None:
+    """Without params, the weights are taken to have the gradients' dtype, if the state agrees."""
+    narrow = any(map(is_narrow_array, jax.tree.leaves(grads)))
+    has_count = layouts.rounding_count(state) is not None
+    if not narrow and (has_count or any(map(is_narrow_array, jax.tree.leaves(state)))):
+        for_wide = described(lambda grads: initial_state(pipeline, grads, inner=False), grads)
+        expected = dict(jax.tree.leaves_with_path(for_wide))
+        narrow = (has_count and layouts.rounding_count(for_wide) is None) or any(
+            is_narrow_array(array) and not is_narrow_array(expected.get(path, array))
+            for path, array in jax.tree.leaves_with_path(state)
+        )
+    if narrow:
+        raise ValueError(
+            "Small steps would be lost on 16-bit weights, as rounding needs to see them. Call "
+            "update(grads, state, params), or use an optimizer with round_updates=False."
+        )

@@ -1,7 +1,7 @@
 """The `init` and `update` pair: self-compiling, comparable, hashable and picklable."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import ParamSpec
 
 import jax
@@ -9,20 +9,20 @@ import numpy as np
 import optax
 from jax import Array
 
-from adam_jax.engine import trees
-from adam_jax.engine.foreign import Foreign
-from adam_jax.engine.pipeline import Pipeline, Stored, flat, rebuilt
-from adam_jax.engine.rows import indices_by_name
+from adam_jax import trees
+from adam_jax.engine.compiling import compiled
+from adam_jax.engine.enclosure import Claimed, enclosure
+from adam_jax.engine.pipeline import Pipeline, Stored
 from adam_jax.engine.state import initial_state
 from adam_jax.engine.step import step
+from adam_jax.features import offload
+from adam_jax.features.rows import checked_indices
 from adam_jax.stages.base import Stage, scheduled
-from adam_jax.storage.writer import Writer
-
-# XLA needs about 0.4 MB for each leaf in one program. Past this many, an eager call runs
-# one small program for each leaf.
-_MOST_LEAVES_IN_ONE_PROGRAM = 1024
+from adam_jax.storage.writers import Writer
 
 Arguments = ParamSpec("Arguments")
+
+_compiled_step = compiled(step)
 
 
 def _same(a: Array, b: Array) -> bool:
@@ -40,33 +40,32 @@ class _Function:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, type(self)):
             return False
-        (ours, structure), (theirs, other_structure) = map(
-            jax.tree.flatten, (self.pipeline, other.pipeline)
-        )
-        return structure == other_structure and all(map(_same, ours, theirs))  # type: ignore[operator]
+        leaves, structure = jax.tree.flatten(self.pipeline)
+        other_leaves, other_structure = jax.tree.flatten(other.pipeline)
+        return structure == other_structure and all(map(_same, leaves, other_leaves))  # type: ignore[operator]
 
     def __hash__(self) -> int:
         return hash((type(self), *(x for x in jax.tree.leaves(self.pipeline) if type(x) is float)))
 
+    def _as_called(self) -> Pipeline:
+        """The pipeline as it is, or as a part of the chain whose Optax wrapper is calling it."""
+        if enclosure.value is None:
+            return self.pipeline
+        name = enclosure.value.state_format
+        return self.pipeline.as_inner().mapped(lambda part: part.in_format(name, or_nearest=True))
 
-def _packed(pipeline: Pipeline) -> tuple[Hashable, np.ndarray, list[Array | None]]:
-    """One transfer for all the floats: each of its own would cost as much as a small leaf."""
-    numbers, structure = jax.tree.flatten(pipeline)
-    floats = np.array([x for x in numbers if type(x) is float])
-    return structure, floats, [None if type(x) is float else x for x in numbers]
 
+class _Init(_Function):
+    __name__ = "init"
+    call: Callable[[], str]  # Set by `printable`.
 
-# At module level, with the numbers as arguments: inject_hyperparams rebuilds the optimizer
-# on every step, and must not compile it again.
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _compiled_step(
-    structure: jax.tree_util.PyTreeDef, floats: Array, others: list[Array | None], arguments: tuple
-) -> tuple[optax.Updates, optax.OptState]:
-    numbers = iter(floats)
-    return step(
-        jax.tree.unflatten(structure, [next(numbers) if x is None else x for x in others]),
-        *arguments,
-    )
+    def __call__(self, params: optax.Params) -> optax.OptState:
+        pipeline, around = self._as_called(), enclosure.value
+        state = initial_state(pipeline, params, inner=around is not None)
+        if around is None or not around.surveying:
+            return state
+        has_count = pipeline.steady_count(pipeline.split(state)[0]) is not None
+        return jax.tree.map(lambda array: Claimed(array, has_count), state)
 
 
 class _Update(_Function):
@@ -74,13 +73,12 @@ class _Update(_Function):
 
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__(pipeline)
-        self.parts = flat(pipeline.parts)
-        ours = [part for part in self.parts if isinstance(part, Stored)]
-        self.constant = not any(scheduled(part.stage) or part.mask is not None for part in ours)
-        self.has_foreign = any(isinstance(part, Foreign) for part in self.parts)
-        # Optax's parts are compiled by identity, which does not pay for a chain that is rebuilt
-        # on every step. One that has seen `init` or a step is here to stay.
-        self.reused, self.traceable = False, True
+        # These are worked out here because an eager step on a small tree takes microseconds.
+        self.has_foreign = pipeline.has_foreign
+        self.calls_user = any(
+            isinstance(part, Stored) and (scheduled(part.stage) or part.mask is not None)
+            for part in pipeline.flat
+        )
 
     def __call__(
         self,
@@ -91,47 +89,22 @@ class _Update(_Function):
         rows: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, optax.OptState]:
-        pipeline = self.pipeline if self.constant else self._prepared(state, params)
-        indices = {} if rows is None else indices_by_name(rows, updates, params)
-        extra_args = extra_args if self.has_foreign else {}
-        leaves = jax.tree.leaves(updates)
-        types = {*map(type, leaves), *map(type, jax.tree.leaves(params))}
-        if not trees.can_pass_to_jit(types):
+        pipeline = self._as_called()
+        if self.calls_user:
+            pairs = zip(pipeline.flat, pipeline.split(state)[0], strict=True)
+            pipeline = pipeline.with_parts(
+                part.prepared(own, params) if isinstance(part, Stored) else part
+                for part, own in pairs
+            )
+        if not trees.can_pass_to_jit((updates, params)):
             trees.check_leaves(updates, "grads")
             params = trees.arrays_only(params)
-        arguments = updates, state, params, indices, extra_args
-        compiles = len(leaves) <= _MOST_LEAVES_IN_ONE_PROGRAM
-        if self.has_foreign:
-            traced = any(issubclass(kind, jax.core.Tracer) for kind in types)
-            passable = trees.can_pass_to_jit(set(map(type, jax.tree.leaves((state, extra_args)))))
-            compiles &= self.reused and self.traceable and passable and not traced
-            self.reused = True
-        if compiles:
-            try:
-                return _compiled_step(*_packed(pipeline), arguments)
-            except jax.errors.JAXTypeError:  # An Optax part, such as a schedule, is plain Python.
-                self.traceable = False
-        return step(pipeline, *arguments)
-
-    def _prepared(self, state: optax.OptState, params: optax.Params) -> Pipeline:
-        pairs = zip(self.parts, self.pipeline.split(state)[0], strict=True)
-        parts = (p.prepared(own, params) if isinstance(p, Stored) else p for p, own in pairs)
-        return Pipeline(
-            rebuilt(self.pipeline.parts, parts), self.pipeline.writer, self.pipeline.offload
-        )
-
-
-class _Init(_Function):
-    __name__ = "init"
-
-    def __init__(self, update: _Update) -> None:
-        super().__init__(update.pipeline)
-        self.update = update
-        self.call: Callable[[], str]  # Set by `printable`.
-
-    def __call__(self, params: optax.Params) -> optax.OptState:
-        self.update.reused = True
-        return initial_state(self.pipeline, params)
+        if pipeline.offload:
+            state = offload.on_the_host(state)
+        indices = None if rows is None else checked_indices(rows, updates, params)
+        if self.has_foreign:  # Optax's parts may be plain Python, so they run as they are.
+            return step(pipeline, updates, state, params, indices, extra_args)
+        return _compiled_step(pipeline, updates, state, params, indices, {})
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -144,12 +117,13 @@ class Transformation(optax.GradientTransformationExtraArgs):
 def pipeline_of(transformation: object) -> Pipeline | None:
     """The pipeline behind one of our transformations, or None for any other."""
     init, update = getattr(transformation, "init", None), getattr(transformation, "update", None)
-    return init.pipeline if isinstance(init, _Init) and init.update is update else None
+    if isinstance(init, _Init) and isinstance(update, _Update) and init.pipeline is update.pipeline:
+        return init.pipeline
+    return None
 
 
 def from_pipeline(pipeline: Pipeline) -> Transformation:
-    update = _Update(pipeline)
-    return Transformation(_Init(update), update)
+    return Transformation(_Init(pipeline), _Update(pipeline))
 
 
 def from_stages(*stages: Stage | Stored, writer: Writer) -> Transformation:

@@ -4,11 +4,12 @@ Each emits its step without bias correction, which `Correction` then applies.
 """
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from adam_jax.hyperparameters import Decay, Scalar
 from adam_jax.slots import Mean, MeanSquare
-from adam_jax.stages.base import Context, Stage, Values, abs2
+from adam_jax.stages.base import NO_STEPS, Context, Stage, Values, abs2
 
 
 class Moments(Stage):
@@ -23,6 +24,9 @@ class Moments(Stage):
 
     slots = {"mu": Mean("b1"), "nu": MeanSquare("b2", bounds="mu")}
     elementwise = True
+
+    def blank_state(self) -> optax.OptState:
+        return optax.ScaleByAdamState(NO_STEPS, None, None)
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         new = at.keep(**self.averages(g, old))
@@ -50,6 +54,9 @@ class MaxMoments(Moments):
 
     slots = {"mu": Mean("b1"), "nu": MeanSquare("b2"), "nu_max": MeanSquare("b2")}
 
+    def blank_state(self) -> optax.OptState:
+        return optax.ScaleByAmsgradState(NO_STEPS, None, None, None)
+
     def update(self, g: Array, old: Values, at: Context) -> Array:
         c2 = 1.0 if self.raw_max else self.b2.correction
         v = at.keep(**self.averages(g, old)).nu
@@ -61,6 +68,9 @@ class Belief(Moments):
     """AdaBelief: v averages how far the gradient is from its mean, so it does not bound m."""
 
     slots = {"mu": Mean("b1"), "nu": MeanSquare("b2")}
+
+    def blank_state(self) -> optax.OptState:
+        return optax.ScaleByBeliefState(NO_STEPS, None, None)
 
     def averages(self, g: Array, old: Values) -> dict[str, Array]:
         m = self.b1.average(old.mu, g)
@@ -75,15 +85,30 @@ class Rectified(Moments):
 
     threshold: float = 5.0
 
-    def divisor_at(self, v: Array, t: Array) -> Array:
+    def update(self, g: Array, old: Values, at: Context) -> Array:
+        new = at.keep(**self.averages(g, old))
+        ready, r = self.rectifier(at.t)
+        divisor = jnp.where(ready, self.divisor(new.nu) * (1 / r), jnp.sqrt(self.b2.correction))
+        return self.direction(new.mu, g, at.t) / divisor
+
+    def rectifier(self, t: Array) -> tuple[Array, Array]:
+        """Whether ρ has reached the threshold, and if so r."""
         c2 = self.b2.correction
         rho_inf = 2 / self.b2.rate - 1
         rho = rho_inf - 2 * t * (1 - c2) / c2
-        ready = rho >= self.threshold
+        # Early on those two terms cancel, and float32 keeps too little of ρ to compare it. It then
+        # falls short of t by t·L(tλ/2) − L(λ/2), where λ = −ln b2 and L(x) = coth x − 1/x.
+        early = t * self.b2.rate < 0.25
+        half_lambda = -jnp.log1p(-jnp.where(early, self.b2.rate, 0)) / 2
+        shortfall = t * _langevin(t * half_lambda) - _langevin(half_lambda)
+        ready = jnp.where(early, t - self.threshold >= shortfall, rho >= self.threshold)
+        rho = jnp.where(early, t - shortfall, rho)
         variance_ratio = (rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)
-        r = jnp.sqrt(jnp.where(ready, variance_ratio, 1))
-        return jnp.where(ready, self.divisor(v) * (1 / r), jnp.sqrt(c2))
+        return ready, jnp.sqrt(jnp.where(ready, variance_ratio, 1))
 
-    def update(self, g: Array, old: Values, at: Context) -> Array:
-        new = at.keep(**self.averages(g, old))
-        return self.direction(new.mu, g, at.t) / self.divisor_at(new.nu, at.t)
+
+def _langevin(x: Array) -> Array:
+    """coth x − 1/x, by its series, for x below 0.15."""
+    return x * jnp.polyval(
+        jnp.array([2 / 93555, -1 / 4725, 2 / 945, -1 / 45, 1 / 3], x.dtype), x * x
+    )

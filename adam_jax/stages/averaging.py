@@ -7,7 +7,7 @@ from jax import Array
 
 from adam_jax.hyperparameters import Allowed, Decay, Number
 from adam_jax.slots import Slot
-from adam_jax.stages.base import Context, Stage, Values
+from adam_jax.stages.base import NO_STEPS, Context, Stage, Values
 
 
 class AverageState(NamedTuple):
@@ -21,7 +21,10 @@ class WeightAverage(Stage):
 
     # Rounding noise in 16 bits would be as large as the noise that the average is to remove.
     slots = {"average": Slot(precise=True)}
-    waits_for_step = True
+    follows_weights = True
+
+    def blank_state(self) -> optax.OptState:
+        return AverageState(NO_STEPS, None)
 
     def start(self, slot: str, weight: Array) -> Number:
         return weight

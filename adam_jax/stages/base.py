@@ -6,16 +6,20 @@ import typing
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array
 
 from adam_jax.hyperparameters import Allowed, Decay, Number
 from adam_jax.slots import Mean, Size, Slot
 
 Values: TypeAlias = SimpleNamespace  # One leaf's slots, as attributes.
+NO_STEPS = typing.cast(Array, np.int32(0))  # In NumPy, so that an import touches no device.
+Stages = TypeVar("Stages")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,15 +28,25 @@ class Context:
 
     Attributes:
         t: The step, which counts from 1, as a float.
-        gradient: The gradient as it entered the chain.
         keep: `keep(**slots)` stores the new values of slots, and returns them as stored.
             Compute the output from those, and XLA can overwrite the old state in place.
     """
 
     t: Array
-    gradient: Array
     keep: Callable[..., Values]
+    _gradient: Array | None
     _weight: Array | None
+
+    @property
+    def gradient(self) -> Array:
+        """The gradient as it entered the `adam_jax.chain`, for a stage that is not its first."""
+        if self._gradient is None:
+            raise ValueError(
+                "This stage reads at.gradient, which is not known here. Put it directly in the "
+                "adam_jax.chain that gets the gradients, after the optimizer, and after no part "
+                "that changes their shapes. A stage that comes first has the gradient as g."
+            )
+        return self._gradient
 
     @property
     def weight(self) -> Array:
@@ -53,12 +67,13 @@ class Stage:
     Attributes:
         slots: The state, as a dict from a name to its kind: `Mean`, `MeanSquare`, `Norm` or `Slot`.
         elementwise: Each output depends on its own element alone. Row updates need this.
-        waits_for_step: The state stands still on the in-between steps of `optax.MultiSteps`.
+        follows_weights: The state is about the weights, and not the gradients. It then advances
+            for a frozen leaf too, and stands still on a step that an earlier part has skipped.
     """
 
     slots: ClassVar[Mapping[str, Slot]] = {}
     elementwise: ClassVar[bool] = False
-    waits_for_step: ClassVar[bool] = False
+    follows_weights: ClassVar[bool] = False
     State: ClassVar[Callable[..., tuple]]
     _kinds: ClassVar[dict[str, object]]  # The annotation of each field.
 
@@ -69,6 +84,10 @@ class Stage:
     def start(self, slot: str, weight: Array) -> Number:
         """The first value of a slot."""
         return 0.0
+
+    def blank_state(self) -> optax.OptState:
+        """The first state, a NamedTuple with a count or none, and with None for each slot."""
+        return type(self).State(NO_STEPS, *[None] * len(self.slots))
 
     def between(self, earlier: Sequence["Stage | None"], later: Sequence["Stage | None"]) -> Self:
         """The stage as it will run among these parts of a `chain`. Optax's parts are None."""
@@ -161,11 +180,11 @@ def on_schedule(stage: Stage, count: Array) -> Stage:
     return stage
 
 
-def at_step(stage: Stage, t: Array) -> Stage:
-    """The stage with its numbers in the dtype of `t`, and its decays' corrections worked out."""
+def at_step(stages: Stages, t: Array) -> Stages:
+    """Stages with their numbers in the dtype of `t`, and their decays' corrections worked out."""
     return jax.tree.map(
         lambda value: value.at(t) if isinstance(value, Decay) else jnp.asarray(value, t.dtype),
-        stage,
+        stages,
         is_leaf=lambda value: isinstance(value, Decay),
     )
 

@@ -6,11 +6,12 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from adam_jax.hyperparameters import Decay
 from adam_jax.slots import Mean, MeanSquare
-from adam_jax.stages.base import Context, Stage, Values
+from adam_jax.stages.base import NO_STEPS, Context, Stage, Values
 
 
 class Correction(Stage):
@@ -44,11 +45,14 @@ class BiasCorrectionState(NamedTuple):
     step: Array  # A second `count` would make optax.tree.get(state, "count") ambiguous.
 
 
-class LoneCorrection(Correction):
+class BiasCorrection(Correction):
     """A correction that users place themselves, so it counts steps and checks its place."""
 
     b1: Decay | None  # type: ignore[assignment]
     inherits_b2: bool
+
+    def blank_state(self) -> optax.OptState:
+        return BiasCorrectionState(NO_STEPS)
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         if self.b1 is None or self.inherits_b2:

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import optax
 from jax import Array
 
-from adam_jax.stages.base import Context, Stage, Values
+from adam_jax.stages.base import NO_STEPS, Context, Stage, Values
 
 
 class RoundingState(NamedTuple):
@@ -13,6 +14,9 @@ class RoundingState(NamedTuple):
 
 class FinalRounding(Stage):
     elementwise = True
+
+    def blank_state(self) -> optax.OptState:
+        return RoundingState(NO_STEPS)
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         return g.astype(at.weight.dtype)  # Asks for the weights, whatever their dtype.

@@ -3,15 +3,19 @@
 from typing import Annotated
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from adam_jax.hyperparameters import Allowed, Decay
 from adam_jax.slots import Slot
-from adam_jax.stages.base import Context, Stage, Values
+from adam_jax.stages.base import NO_STEPS, Context, Stage, Values
 
 
 class NoMomentum(Stage):
     elementwise = True
+
+    def blank_state(self) -> optax.OptState:
+        return optax.EmptyState()
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         return g + 0 * g  # An infinite gradient gives NaN, as it does in a stage with slots.
@@ -26,6 +30,9 @@ class Momentum(Stage):
     slots = {"trace": Slot()}
     elementwise = True
 
+    def blank_state(self) -> optax.OptState:
+        return optax.TraceState(None)
+
     def update(self, g: Array, old: Values, at: Context) -> Array:
         new = at.keep(trace=self.momentum.fade(old.trace) + g)
         return self.momentum.fade(new.trace) + g if self.nesterov else new.trace
@@ -37,6 +44,9 @@ class Lion(Stage):
 
     slots = {"mu": Slot()}
     elementwise = True
+
+    def blank_state(self) -> optax.OptState:
+        return optax.ScaleByLionState(NO_STEPS, None)
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         at.keep(mu=self.b2.average(old.mu, g))

@@ -4,11 +4,12 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from adam_jax.hyperparameters import Allowed, Decay, Scalar
 from adam_jax.slots import Mean, Norm
-from adam_jax.stages.base import Context, Stage, Values
+from adam_jax.stages.base import NO_STEPS, Context, Stage, Values
 
 
 def _divisor(norm: Array) -> Array:
@@ -39,6 +40,9 @@ class InfinityNorm(Stage):
 
     slots = {"mu": Mean("b1"), "nu": Norm("b2", bounds="mu")}
     elementwise = True
+
+    def blank_state(self) -> optax.OptState:
+        return optax.ScaleByAdamState(NO_STEPS, None, None)  # As for Optax's Adamax.
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         u = jnp.maximum(self.b2.fade(old.nu), abs(g) + self.eps)

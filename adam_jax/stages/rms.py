@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from adam_jax.hyperparameters import Decay, Number, Scalar
@@ -18,6 +19,10 @@ class RootMeanSquare(Stage):
 
     slots: ClassVar[dict[str, Slot]] = {"nu": MeanSquare("decay")}
     elementwise = True
+
+    def blank_state(self) -> optax.OptState:
+        # Optax does not export the type that has a count.
+        return optax.scale_by_rms(bias_correction=self.decay.corrected).init(None)
 
     def start(self, slot: str, weight: Array) -> Number:
         return self.initial_scale if slot == "nu" else 0.0
@@ -36,6 +41,9 @@ class StandardDeviation(RootMeanSquare):
         "mu": Mean("decay", precise=True),
         "nu": MeanSquare("decay", centre="mu", precise=True),
     }
+
+    def blank_state(self) -> optax.OptState:
+        return optax.scale_by_stddev(bias_correction=self.decay.corrected).init(None)
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         new = at.keep(mu=self.decay.average(old.mu, g), nu=self.decay.average(old.nu, abs2(g)))

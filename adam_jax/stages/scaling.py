@@ -13,6 +13,9 @@ from adam_jax.stages.base import Context, Stage, Values, abs2
 class Identity(Stage):
     elementwise = True
 
+    def blank_state(self) -> optax.OptState:
+        return optax.EmptyState()
+
     def update(self, g: Array, old: Values, at: Context) -> Array:
         return g
 
@@ -22,6 +25,9 @@ class LearningRate(Stage):
     flip_sign: bool = True
 
     elementwise = True
+
+    def blank_state(self) -> optax.OptState:
+        return optax.scale_by_learning_rate(self.learning_rate).init(None)
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         return g * (-self.learning_rate if self.flip_sign else self.learning_rate)
@@ -37,12 +43,18 @@ class WeightDecay(Stage):
 
     elementwise = True
 
+    def blank_state(self) -> optax.OptState:
+        return optax.add_decayed_weights(self.weight_decay).init(None)
+
     def update(self, g: Array, old: Values, at: Context) -> Array:
         return g + self.weight_decay * at.weight
 
 
 class TrustRatio(Stage):
     """Gives a leaf's update the norm of its weights, unless either is zero."""
+
+    def blank_state(self) -> optax.OptState:
+        return optax.EmptyState()
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         weight_square, update_square = abs2(at.weight).sum(), abs2(g).sum()

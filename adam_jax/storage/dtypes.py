@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -27,6 +28,15 @@ def widened(*dtypes: DTypeLike) -> np.dtype:
     """The smallest dtype, float32 or wider, that holds each of the inexact `dtypes`."""
     wide = [dtype for dtype in dtypes if is_inexact(dtype) and not is_narrow(dtype)]
     return np.result_type(np.float32, *wide)
+
+
+def widen(tree: optax.Params, keep: DTypeLike | None = None) -> optax.Params:
+    """`tree` with its narrow arrays in float32, but for those of the dtype `keep`."""
+
+    def wide(x: Array) -> Array:
+        return x.astype(jnp.float32) if is_narrow_array(x) and x.dtype != keep else x
+
+    return jax.tree.map(wide, tree)
 
 
 def cast(x: Array, dtype: DTypeLike) -> Array:

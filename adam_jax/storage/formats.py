@@ -14,9 +14,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from adam_jax.slots import Mean, MeanSquare, Size, Slot
-from adam_jax.stages.base import Stage
-from adam_jax.storage import codecs, derivatives, placement
+from adam_jax.stages.base import NO_STEPS, Stage
+from adam_jax.storage import codecs, derivatives
 from adam_jax.storage.dtypes import cast, is_complex, is_inexact, is_narrow, widened
+from adam_jax.storage.noise import Noise
 from adam_jax.storage.rounding import HALF, round_moment
 
 StateFormat: TypeAlias = Literal["auto", "float32", "16bit", "8bit"]
@@ -67,6 +68,10 @@ class Separate:
     def accepts(self, field: str, dtype: np.dtype) -> bool:
         return not is_narrow(dtype) or self.dtype(field, dtype) == dtype
 
+    def is_unused(self, array: Array) -> bool:
+        """Whether this is what `init` gives a leaf that is not optimized."""
+        return not is_inexact(array.dtype)
+
     def is_lossy(self, stored: Arrays) -> bool:
         return any(is_narrow(array.dtype) for array in stored.values())
 
@@ -86,9 +91,7 @@ class Separate:
             for name, value in values.items()
         }
 
-    def carried_over(
-        self, stored: Arrays, old: Arrays, new: Arrays, noise: Callable[[Array], Array]
-    ) -> Arrays:
+    def carried_over(self, stored: Arrays, old: Arrays, new: Arrays, noise: Noise | None) -> Arrays:
         return stored
 
 
@@ -96,7 +99,7 @@ class Separate:
 class Packed:
     """The slots mu and nu in one integer array, with mu in units of the state's `mu_scale`."""
 
-    state_type: Callable[..., optax.OptState]
+    state_type: type
     field: str
     word: type
     encode: Callable[..., Array] = dataclasses.field(compare=False)
@@ -111,7 +114,8 @@ class Packed:
         return (self.field,)
 
     def blank(self, state: optax.OptState) -> optax.OptState:
-        return self.state_type(jnp.zeros([], jnp.int32), None, jnp.ones([], jnp.float32))
+        unpacked: type = type(state)
+        return _declaring(self.state_type, unpacked)(NO_STEPS, None, np.float32(1))
 
     def scalars(self, state: optax.OptState) -> Arrays:
         return {"mu_scale": state.mu_scale}
@@ -128,6 +132,9 @@ class Packed:
 
     def accepts(self, field: str, dtype: np.dtype) -> bool:
         return dtype == self.word
+
+    def is_unused(self, array: Array) -> bool:
+        return array.dtype == bool
 
     def is_lossy(self, stored: Arrays) -> bool:
         return True
@@ -149,27 +156,20 @@ class Packed:
         bits = [noise["mu"], noise["nu"]] if noise else [HALF, HALF]
         return {self.field: self.encode(*jax.lax.stop_gradient((mu, nu)), bits)}
 
-    def carried_over(
-        self, stored: Arrays, old: Arrays, new: Arrays, noise: Callable[[Array], Array]
-    ) -> Arrays:
+    def carried_over(self, stored: Arrays, old: Arrays, new: Arrays, noise: Noise | None) -> Arrays:
         """Moments that take no part in a step, in the new scale. That changes only a few times."""
-        if not self.moving_scale:
+        words = stored[self.field]
+        if not self.moving_scale or noise is None or self.is_unused(words):
             return stored
 
         def rescale(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             moments = self.load({self.field: carry[1]}, old)
-            bits = dict.fromkeys(moments, noise(carry[1]))
+            bits = dict.fromkeys(moments, noise.draws(words.shape).independent())
             return jnp.array(False), self.store(moments, {}, new, bits)[self.field]
 
-        def carried(words: Array) -> Array:
-            if words.dtype != self.word:
-                return words
-            # A loop that runs once or never works in place, where `cond` would copy.
-            start = old["mu_scale"] != new["mu_scale"], placement.fetched(words)
-            _, rescaled = jax.lax.while_loop(lambda carry: carry[0], rescale, start)
-            return placement.returned(rescaled, words, offload=False)
-
-        return jax.tree.map(carried, stored)
+        # A loop that runs once or never works in place, where `cond` would copy the array.
+        start = old["mu_scale"] != new["mu_scale"], words
+        return {self.field: jax.lax.while_loop(lambda carry: carry[0], rescale, start)[1]}
 
 
 def _typical_ratio(stage: Stage, t: Array) -> Array:
@@ -221,7 +221,30 @@ class InfinityNorm8BitState(NamedTuple):
     mu_scale: Array
 
 
-def _packed_8bit(state_type: Callable[..., optax.OptState], field: str, power: int) -> Packed:
+@functools.cache
+def _declaring(layout: type, unpacked: type) -> type:
+    """A subclass of a packed layout, which remembers the type of state that it packs."""
+
+    def reduce(state: tuple) -> tuple[object, ...]:  # For pickle, which cannot import the subclass.
+        return _unpickled, (layout, unpacked, *state)
+
+    members = {"__slots__": (), "__reduce__": reduce, "unpacked": unpacked}
+    return type(layout.__name__, (layout,), members)
+
+
+def _unpickled(layout: type, unpacked: type, *fields: optax.Params) -> optax.OptState:
+    return _declaring(layout, unpacked)(*fields)
+
+
+def declared_kind(state: optax.OptState) -> str | None:
+    """Which optimizer's state this is by its type, in any format. A dict does not say."""
+    fields = getattr(state, "_fields", ())
+    kind = getattr(state, "unpacked", None) if PACKED.keys() & fields else fields and type(state)
+    # Optax has two types for each RMSProp, whose arrays mean the same.
+    return kind.__name__.replace("WithCount", "") if kind else None
+
+
+def _packed_8bit(state_type: type, field: str, power: int) -> Packed:
     encode = functools.partial(codecs.encode_8bit, power=power)
     decode = functools.partial(codecs.decode_8bit, power=power)
     limit = codecs.LARGEST_8BIT_GRADIENT
@@ -261,6 +284,14 @@ def _pair_format(slots: Mapping[str, Slot], name: StateFormat) -> Packed | None:
     return MOMENTS_16BIT if name == "16bit" else None
 
 
+def nearest_format(stage: Stage, name: StateFormat) -> StateFormat:
+    """`name`, or "16bit" if that is "8bit" and cannot hold the stage."""
+    narrowable = any(isinstance(slot, Size) or not slot.precise for slot in stage.slots.values())
+    return (
+        "16bit" if name == "8bit" and narrowable and not _pair_format(stage.slots, name) else name
+    )
+
+
 def choose_format(stage: Stage, name: StateFormat, mean_dtype: DTypeLike | None = None) -> Format:
     check_name(name)
     if mean_dtype is not None:
@@ -269,13 +300,9 @@ def choose_format(stage: Stage, name: StateFormat, mean_dtype: DTypeLike | None 
             raise ValueError(f"state_format={name!r} sets how mu is stored, so leave mu_dtype out.")
         if not is_inexact(mean_dtype):
             raise ValueError(f"Moments need a floating-point dtype, but got {mean_dtype}.")
-    packed = _pair_format(stage.slots, name)
-    narrowable = [
-        slot for slot in stage.slots.values() if isinstance(slot, Size) or not slot.precise
-    ]
-    if name == "8bit" and narrowable and not packed:
+    if nearest_format(stage, name) != name:
         raise ValueError(
             f'state_format="8bit" cannot hold the stage {type(stage).__name__}: it needs just two '
             'slots, a Mean "mu" and a "nu" that bounds it. Use state_format="16bit".'
         )
-    return packed or Separate(tuple(stage.slots.items()), name, mean_dtype)
+    return _pair_format(stage.slots, name) or Separate(tuple(stage.slots.items()), name, mean_dtype)

@@ -1,16 +1,15 @@
 """Rounding noise that needs no PRNG key: a function of the step, the leaf and the position."""
 
-import itertools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from adam_jax.storage.dtypes import bits_of
-from adam_jax.storage.formats import CONVERT_HINT
 from adam_jax.storage.rounding import scramble
 
 
@@ -24,69 +23,72 @@ _SLOT_STRIDES = [_stride(x) for x in ((1 + math.sqrt(5)) / 2, *np.sqrt([2, 3, 7,
 _AXIS_STRIDE, _LEAF_STRIDE, *_HASH_FACTORS = map(_stride, np.sqrt([19, 53, 31, 43, 46]))
 
 
-class Noise(NamedTuple):
-    """Uniform uint32 values for one leaf at one step. The top bits are the best spread."""
+class Clock(NamedTuple):
+    """The step, as the noise needs it."""
 
     step: Array
     hashed_step: Array
+
+    @classmethod
+    def at(cls, count: Array) -> Self:
+        return cls(*_plain_and_hashed(count))
+
+    def noise(self, part: int, place: int) -> "Noise":
+        """The noise for one array of one part of a chain."""
+        # The seed is read from a table at run time, always at index 0. As a plain constant it
+        # would go into the leaf's kernels, and no two leaves could share their code.
+        return Noise(self, (np.arange(2, dtype=np.uint32) + (part << 20) + place) * _LEAF_STRIDE)
+
+
+@jax.jit
+def _plain_and_hashed(count: Array) -> tuple[Array, Array]:
+    step = hashed = count.astype(jnp.uint32)
+    for factor in _HASH_FACTORS:
+        hashed = (hashed + 1) * factor
+        hashed ^= hashed >> 15
+    return step, hashed
+
+
+class Noise(NamedTuple):
+    """The noise for one leaf at one step."""
+
+    clock: Clock
     seed: np.ndarray | Array
     rows: Array | None = None  # The rows of the leaf that are being rounded, if not all.
 
-    def position(self, shape: tuple[int, ...]) -> Array:
+    def draws(self, shape: tuple[int, ...]) -> "Draws":
         # Starting from the seed, no two leaves have a term in common, for which XLA would merge
         # their kernels. One iota for each axis shards with no communication.
-        position = jax.lax.dynamic_index_in_dim(self.seed, self.step >> 31, keepdims=False)
+        position = jax.lax.dynamic_index_in_dim(self.seed, self.clock.step >> 31, keepdims=False)
         for axis in range(len(shape)):
             if axis == 0 and self.rows is not None:
                 index = jax.lax.broadcast_in_dim(self.rows.astype(jnp.uint32), shape, [0])
             else:
                 index = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
             position = (position + index) * _AXIS_STRIDE
-        return position
+        return Draws(self.clock, position)
 
-    def even(self, slot: int, position: Array) -> Array:
+
+class Draws(NamedTuple):
+    """Uniform uint32 values, one for each element. The top bits are the best spread."""
+
+    clock: Clock
+    position: Array
+
+    def even(self, slot: int) -> Array:
         """Evenly spread over steps, which halves the error of an average that moves on each."""
-        return (position + self.step) * _SLOT_STRIDES[slot % len(_SLOT_STRIDES)]
+        lap, index = divmod(slot, len(_SLOT_STRIDES))
+        stride = np.uint32(int(_SLOT_STRIDES[index]) * pow(int(_AXIS_STRIDE), lap, 2**32) % 2**32)
+        return (self.position + self.clock.step) * stride
 
-    def independent(self, position: Array) -> Array:
+    def independent(self, salt: ArrayLike | None = None) -> Array:
         """Unrelated between steps and places, so that no period or shape can resonate with it."""
-        return scramble(position + self.hashed_step)
-
-
-class NoiseSource:
-    """Gives the noise for one array after another, at one step."""
-
-    def __init__(self, counts: list[Array]) -> None:
-        """It follows all the counts of a state, as any one may stand still or start again."""
-        self.has_count, self.places = bool(counts), itertools.count()
-        self.step, self.hashed_step = _sum_and_hash(counts)
-
-    def next(self, rows: Array | None = None, needs_count: bool = True) -> Noise:
-        if needs_count and not self.has_count:
-            raise TypeError(
-                "16-bit rounding needs a count for its noise, and the state has none. Is it a "
-                f"checkpoint of Optax's? {CONVERT_HINT}"
-            )
-        # The seed is read from a table at run time, always at index 0. As a plain constant it
-        # would go into the leaf's kernels, and no two leaves could share their code.
-        seeds = (np.arange(2, dtype=np.uint32) + next(self.places)) * _LEAF_STRIDE
-        return Noise(self.step, self.hashed_step, seeds, rows)
-
-
-@jax.jit
-def _sum_and_hash(counts: list[Array]) -> tuple[Array, Array]:
-    total = hashed = jnp.uint32(0)
-    for count in counts:
-        total += count.astype(jnp.uint32)
-        hashed += count.astype(jnp.uint32)
-        for factor in _HASH_FACTORS:
-            hashed = (hashed + 1) * factor
-            hashed ^= hashed >> 15
-    return total, hashed
+        position = self.position if salt is None else self.position + salt
+        return scramble(position + self.clock.hashed_step)
 
 
 def fingerprint(weight: Array, other: Array) -> Array:
-    """Added to a position, this keeps the noise changing even if the count starts again.
+    """As a salt, this keeps the noise changing even if the count starts again.
 
     It takes only leading bits: later ones can differ between two compilations of a program.
     """

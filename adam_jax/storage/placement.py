@@ -21,33 +21,16 @@ def to_host(leaf: Array) -> Array:
     return jax.device_put(leaf, jax.memory.Space.Host)
 
 
-def returned(new: optax.Params, old: optax.Params, offload: bool) -> optax.Params:
-    """`new`, in the memory that `old` came from, or with `offload` in the host's."""
-    if not (offload or any(map(on_host, jax.tree.leaves(old)))):
+def arrays_to_host(tree: optax.Params) -> optax.Params:
+    """Counts and other scalars stay on the device."""
+    return jax.tree.map(lambda x: to_host(x) if jnp.ndim(x) and not on_host(x) else x, tree)
+
+
+def returned(new: optax.Params, old: optax.Params) -> optax.Params:
+    """`new`, in the memory that `old` came from."""
+    if not any(map(on_host, jax.tree.leaves(old))):
         return new
-    return jax.tree.map(
-        lambda x, was: to_host(x) if on_host(was) or (offload and x.ndim) else x, new, old
-    )
-
-
-class Stream:
-    """Brings the state of one leaf after another from the host, if that is where it lives."""
-
-    def __init__(self, offload: bool) -> None:
-        self.offload = offload
-        self.last_returned: optax.Params = None
-
-    def fetch(self, home: optax.Params) -> optax.Params:
-        if self.last_returned is not None:
-            # Or XLA would fetch all leaves at once, and need all the memory that was saved.
-            home, _ = jax.lax.optimization_barrier((home, self.last_returned))
-        return fetched(home)
-
-    def put_back(self, new: optax.Params, home: optax.Params) -> optax.Params:
-        moved = returned(new, home, self.offload)
-        if moved is not new:
-            self.last_returned = moved
-        return moved
+    return jax.tree.map(lambda x, was: to_host(x) if on_host(was) else x, new, old)
 
 
 def sharded_like(weight: Array, value: Array) -> Array:
@@ -62,6 +45,12 @@ def sharded_like(weight: Array, value: Array) -> Array:
         default=lambda x: (x != 0).astype(jnp.int32) < (x != 0).astype(jnp.int32),
     )
     return jnp.where(never, jnp.logical_not(value).astype(value.dtype), value)
+
+
+def state_for(weight: Array, value: Array, offload: bool) -> Array:
+    """A new array of state, full of `value`, where the weight's state belongs."""
+    array = sharded_like(fetched(weight), value)
+    return to_host(array) if offload or on_host(weight) else array
 
 
 def placed_like(array: Array, like: Array | jax.ShapeDtypeStruct) -> Array:

@@ -53,3 +53,23 @@ FORMAT_2 = {
     ),
     "no empty state": lambda: adam_jax.chain(optax.trace(0.5)),
 }
+
+# Chains that 0.2.0 left without a count for rounding, or without their format inside a wrapper.
+FORMAT_2_WRAPPED = {
+    "optax": lambda: adam_jax.chain(optax.clip(5.0), optax.adam(0.01)),
+    "no empty state": lambda: adam_jax.chain(optax.adam(optax.constant_schedule(0.01))),
+    "accumulated": lambda: adam_jax.chain(optax.MultiSteps(adam_jax.adam(0.01), 2), master_bits=32),
+    "injected": lambda: adam_jax.chain(
+        optax.inject_hyperparams(adam_jax.adam)(optax.constant_schedule(0.01)), state_format="16bit"
+    ),
+    "groups": lambda: adam_jax.chain(
+        optax.partition({"a": adam_jax.adam(0.01), "b": adam_jax.sgd(0.1)}, {"w": "a"}),
+        state_format="8bit",
+    ),
+    "inner count": lambda: adam_jax.chain(
+        optax.clip(5.0), optax.MultiSteps(adam_jax.sgd(0.01, 0.9, state_format="16bit"), 2)
+    ),
+    "centered": lambda: adam_jax.chain(
+        optax.masked(adam_jax.rmsprop(0.01, centered=True), True), state_format="16bit"
+    ),
+}

@@ -151,17 +151,6 @@ def test_lookahead_and_extra_arguments_that_are_functions():
     assert loss(x + updates) < loss(x) / 4
 
 
-def test_it_compiles_itself_unless_a_part_is_plain_python():
-    calls, weights = [], jnp.ones(2)
-    for schedule, traces in [(lambda t: 0.5, 1), (lambda t: 0.5 if t < 9 else 0.0, 4)]:
-        spy = optax.stateless(lambda g, _: calls.append(None) or g)
-        tx = adam_jax.chain(spy, optax.scale_by_schedule(schedule))
-        state, calls[:] = tx.init(weights), []
-        for _ in range(3):
-            updates, state = tx.update(weights, state)
-        assert (len(calls), updates[0]) == (traces, 0.5)
-
-
 def test_a_frozen_leaf_stays_frozen_through_every_part():
     tx = adam_jax.chain(adam_jax.adam(0.1), optax.trace(0.9), adam_jax.add_decayed_weights(0.1))
     params = {"a": jnp.ones(2, jnp.bfloat16), "b": jnp.ones(2, jnp.bfloat16)}

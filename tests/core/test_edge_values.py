@@ -1,5 +1,6 @@
 """Extreme gradients and hyperparameters, on which Optax is silently wrong."""
 
+import fractions
 import functools
 
 import jax
@@ -98,10 +99,10 @@ def test_bounded_where_only_some_squares_underflow():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "radam", "adabelief", "lion"])
 def test_nan_and_inf_show_in_their_own_element_only(name, dtype):
     grads = jnp.array([[1, np.nan, np.inf, -np.inf, 0], [1, 1, 1, 1, 0]], dtype)
-    updates = updates_of(OPTIMIZERS[name](1e-3), grads)
+    updates = updates_of((OPTIMIZERS.get(name) or getattr(adam_jax, name))(1e-3), grads)
     np.testing.assert_array_equal(np.isnan(updates[0]), [False, True, True, True, False])
     assert np.isfinite(updates[:, [0, 4]]).all()
     assert name == "sgd" or np.isnan(updates[1, 1:4]).all()
@@ -147,3 +148,17 @@ def test_count_saturates():
     update, state = tx.update(1.0, (state[0]._replace(count=jnp.int32(most)), state[1]))
     assert state[0].count == most
     np.testing.assert_allclose(update, -0.1 / np.sqrt(0.001), rtol=1e-5)
+
+
+@pytest.mark.parametrize("b2", [0.0, 0.5, 0.9, 0.95, 0.999, 0.9999, 1 - 1e-8])
+def test_radam_warms_up_as_in_float64(b2):
+    def expected(t):  # In exact fractions, as float64 too loses ρ when b2 is this near 1.
+        beta = fractions.Fraction(b2)
+        rho_inf = 2 / (1 - beta) - 1
+        rho = rho_inf - 2 * t * beta**t / (1 - beta**t)
+        if rho < 5:
+            return 1.0
+        return float((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)) ** 0.5
+
+    actual = updates_of(adam_jax.radam(1.0, b2=b2), np.ones(300, np.float32))
+    np.testing.assert_allclose(-actual, [expected(t) for t in range(1, 301)], rtol=2e-5)

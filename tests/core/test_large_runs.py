@@ -94,12 +94,18 @@ def test_weights_that_have_become_float32_are_noticed():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("compose", [adam_jax.chain, optax.chain])
+@pytest.mark.parametrize(
+    "compose",
+    [
+        lambda tx, average: adam_jax.chain(optax.MultiSteps(tx, 3), average),
+        lambda tx, average: optax.MultiSteps(optax.chain(tx, average), 3),
+    ],
+)
 @pytest.mark.parametrize("corrected", [False, True])
 def test_the_average_of_the_weights(corrected, compose, dtype):
     average = adam_jax.average_weights(0.999, bias_correction=corrected)
     tx, ones = (
-        compose(optax.MultiSteps(adam_jax.sgd(2e-4), 3), average),
+        compose(adam_jax.sgd(2e-4), average),
         jnp.ones((3000, 512), dtype),
     )
     weights = 1 - 2e-4 * np.arange(1, 1001)

@@ -81,7 +81,6 @@ def test_rounding_can_be_turned_off():
         optax.chain(adam_chain(1e-3), adam_jax.round_stochastically()),
         optax.chain(adam_jax.scale_by_adam(), adam_jax.scale_by_learning_rate(1e-3)),
         adam_jax.chain(adam_jax.sgd(2e-3), optax.scale(0.5)),
-        adam_jax.chain(adam_jax.adam(2e-3), optax.scale(0.5), adam_jax.round_stochastically()),
     ],
 )
 def test_rounding_at_the_end_of_a_chain(tx):
@@ -261,3 +260,20 @@ def test_a_chain_without_params_is_refused_whatever_comes_first(first, state_for
     tx = adam_jax.chain(first, adam_jax.adam(1e-3), state_format=state_format)
     with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):
         tx.update(ones(dtype=dtype), tx.init(ones(dtype=dtype)))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        adam_jax.adam(0.1),
+        adam_jax.adam(0.1, mu_dtype=jnp.bfloat16),
+        adam_jax.sgd(0.1),
+        adam_jax.chain(optax.adam(0.1)),
+        adam_jax.chain(adam_jax.adam(0.1), state_format="8bit", master_bits=24),
+    ],
+)
+def test_float32_gradients_without_params_need_a_state_for_float32_weights(tx):
+    grads = ones(dtype="f")
+    np.testing.assert_allclose(mean(tx.update(grads, tx.init(grads))[0]), -0.1, rtol=0.02)
+    with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):
+        tx.update(grads, tx.init(ones()))

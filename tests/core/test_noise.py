@@ -1,5 +1,7 @@
 """Rounding noise under the periods, shapes and lost states that could make it repeat."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import optax
 import pytest
 
 import adam_jax
-from adam_jax.storage.noise import NoiseSource
+from adam_jax.storage.noise import Clock
 from tests.helpers import OPTIMIZERS, mean, noisy, run
 
 SPACING = 2.0**-8  # Of bfloat16, just below 1.
@@ -71,8 +73,25 @@ def test_leaves_and_slots_get_different_noise():
     assert 0.4 < mean(first != second) < 0.6
 
     def two_slots(step):
-        noise = NoiseSource([step]).next()
-        return [noise.even(slot, noise.position(())) for slot in (0, 1)]
+        draws = Clock.at(step).noise(0, 0).draws(())
+        return [draws.even(slot) for slot in (0, 1)]
 
     draws = np.float64(jax.vmap(two_slots)(jnp.arange(1000, dtype=jnp.uint32)))
     assert np.histogram2d(*draws, bins=4)[0].min() > 0.8 * 1000 / 16
+
+
+@pytest.mark.parametrize("between", [[], [optax.identity()], [optax.trace(0.0)]])
+@pytest.mark.parametrize("count", [2, 9])
+def test_stages_get_different_noise(count, between):
+    class Copy(adam_jax.Stage):
+        slots = {"copy": adam_jax.Slot()}
+
+        def update(self, g, old, at):
+            at.keep(copy=g)
+            return g
+
+    tx = adam_jax.chain(Copy(), *between, *[Copy()] * (count - 1), state_format="16bit")
+    halfway = jnp.full(4096, 1 - SPACING / 2)
+    copies = [x for x in jax.tree.leaves(tx.update(halfway, tx.init(halfway))[1]) if x.ndim]
+    for first, second in itertools.combinations(copies, 2):
+        assert 0.4 < mean(first != second) < 0.6

@@ -250,3 +250,21 @@ def test_a_tied_table_stays_dense_or_is_refused():
     chex.assert_trees_all_close(grads, jax.grad(loss, has_aux=True)(params)[0], atol=1e-5)
     with pytest.raises(ValueError, match=r"params\['t'\] has no row gradient.*(transpose|dot)"):
         adam_jax.value_and_row_grad(loss, tables={"t": True}, has_aux=True)(params)
+
+
+def test_rows_that_multisteps_could_mix_up_are_refused():
+    tx = optax.MultiSteps(ADAMW(), 2)
+    with pytest.raises(ValueError, match="as many rows as its table.*Add a row of zeros"):
+        tx.update(TABLE, tx.init(TABLE), TABLE, rows=np.arange(16)[::-1])
+
+
+def test_a_touched_row_is_rescaled_once():
+    """When `mu_scale` halves, the whole table moves to the new scale before any row steps."""
+    tx, table = adam_jax.adam(0.1, state_format="8bit"), jnp.ones((3, 4096))
+    update = jax.jit(lambda state, rows: tx.update(table[:2], state, table, rows=rows)[1])
+    states = [tx.init(table)]
+    for _ in range(12):
+        states.append(update(states[-1], np.int32([0, 1])))
+    assert len({float(state[0].mu_scale) for state in states[1:]}) > 1
+    means = [adam_jax.read_moments(state)[0][0].mean() for state in states]
+    np.testing.assert_allclose(means, 1 - 0.9 ** np.arange(13), rtol=0.02)

@@ -1,5 +1,6 @@
 """Checkpoints of earlier releases, and of models that have changed."""
 
+import pickle
 from pathlib import Path
 
 import chex
@@ -16,13 +17,10 @@ from tests import reference
 from tests.core import released
 from tests.helpers import FORMATS, noisy, relative_error, run, step
 
+CHECKPOINTS = Path(__file__).parent / "checkpoints"
 SAVED = {
-    **serialization.msgpack_restore(
-        (Path(__file__).parent / "checkpoints/format-1.msgpack").read_bytes()
-    ),
-    **serialization.msgpack_restore(
-        (Path(__file__).parent / "checkpoints/format-2.msgpack").read_bytes()
-    ),
+    **serialization.msgpack_restore((CHECKPOINTS / "format-1.msgpack").read_bytes()),
+    **serialization.msgpack_restore((CHECKPOINTS / "format-2.msgpack").read_bytes()),
 }
 RUNS = released.FORMAT_1 | released.FORMAT_2
 MIGRATED = {"sgd", "momentum", "rmsprop", "centered"}  # On 16-bit weights. See CHANGELOG.md.
@@ -51,6 +49,34 @@ def test_saved_checkpoints_restore_whole(name, dtype):
         params, state = step(tx, params, state, grads) if t >= 5 else (params, state)
     error = relative_error(np.float64(params["w"]), np.float64(unbroken[0]["w"]))
     assert error < (0.15 if name.endswith(("8bit", "24")) else 0.04)
+
+
+@pytest.mark.parametrize("dtype", released.DTYPES)
+@pytest.mark.parametrize("name", released.FORMAT_2_WRAPPED)
+def test_saved_checkpoints_of_wrapped_optimizers_are_migrated(name, dtype):
+    """The file also holds where that release had taken the weights, five steps later."""
+    contents = (CHECKPOINTS / "format-2-wrapped.msgpack").read_bytes()
+    saved = serialization.msgpack_restore(contents)[f"{name} {dtype}"]
+    tx, params = released.FORMAT_2_WRAPPED[name](), saved["params"]
+    state = adam_jax.convert_state(saved["state"], tx.init(params))
+    advance = jax.jit(lambda *arguments: step(tx, *arguments))
+    for grads in released.gradients(dtype)[5:]:
+        params, state = advance(params, state, grads)
+    start, actual, expected = (np.float64(x["w"]) for x in (saved["params"], params, saved["end"]))
+    assert relative_error(actual - start, expected - start) < (0.15 if name == "groups" else 0.03)
+
+
+def test_pickled_states_of_the_last_release_load():
+    states = pickle.loads((CHECKPOINTS / "format-2.pickle").read_bytes())
+    params = released.params("bfloat16")
+    for name, state in states.items():
+        tx = RUNS[name]()
+        expected = serialization.from_state_dict(
+            tx.init(params), SAVED[f"{name} bfloat16"]["state"]
+        )
+        steps = (jax.tree.leaves(step(tx, params, s, params)) for s in (state, expected))
+        chex.assert_trees_all_equal(*steps)
+    assert len(states) == 7
 
 
 def test_a_released_recipe_moves_to_chain_through_orbax(tmp_path):
@@ -116,12 +142,11 @@ class TestEveryFormat:
             adam_jax.convert_state(state, jax.eval_shape(tx.init, params), reset=lambda p: True)
 
 
-def test_a_schedule_never_starts_again_unnoticed():
+def test_a_schedule_keeps_its_count_when_it_moves_to_another_place():
     sgd = optax.sgd(optax.constant_schedule(0.1))
     _, params, state = run(optax.apply_if_finite(sgd, 3), noisy(3))
     like = optax.apply_if_finite(adam_jax.chain(sgd), 3).init(params)
-    with pytest.raises(ValueError, match="count"):
-        adam_jax.convert_state(state, like)
+    assert optax.tree.get(adam_jax.convert_state(state, like), "count") == 3
 
 
 def test_optax_state_with_a_key_and_16_bit_scalars_moves_into_a_chain():

@@ -1,0 +1,1 @@
+"""Moving state between formats, optimizers and models."""

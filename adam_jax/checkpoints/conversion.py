@@ -1,0 +1,154 @@
+"""Moves optimizer state to another format, or to a model that has changed."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from adam_jax.checkpoints import matching
+from adam_jax.checkpoints.entries import Entry, read_both
+from adam_jax.checkpoints.matching import difference
+from adam_jax.storage import placement
+from adam_jax.storage.dtypes import is_complex, is_narrow
+from adam_jax.storage.rounding import HALF, round_moment
+
+
+def convert_state(
+    state: optax.OptState,
+    like: optax.OptState,
+    *,
+    add: bool = False,
+    drop: bool = False,
+    resize: bool = False,
+    reset: Callable[[str], ArrayLike] | None = None,
+) -> optax.OptState:
+    """Returns the values of `state` in the layout, dtypes and placement of `like`.
+
+    It works inside any chain or wrapper, between Optax's states and ours and between any two
+    formats. It adds or drops master bits and counts, and a new count starts at the run's step. Any
+    other difference is an error, unless it is asked for. What is new or reset comes from `like`.
+
+    Args:
+        state: The state to convert, or a checkpoint of it that was restored as nested dicts.
+        like: A state of the optimizer that will take over: `optimizer.init(params)`. If no
+            values are taken from it, `jax.eval_shape(optimizer.init, params)` will do.
+        add: Allow arrays that `state` lacks, such as those of a new layer.
+        drop: Allow arrays of `state` to be left out.
+        resize: Allow an array to grow or shrink at the end of its axes, as a vocabulary does.
+        reset: A function of an array's path in `like`, such as `"0/mu/head/kernel"`. It returns
+            True to reset the array, or an array of bools to reset some of its entries.
+    """
+    sources, leaves = read_both(state, like)
+    targets = [entry for held in leaves for entry in held]
+    paired = matching.pairs(sources, targets)
+    taken = set(paired.values())
+    unused = [source for source in sources if source.role == "data" and source not in taken]
+    chosen = {t: reset(t.label) if reset and t.role != "scale" else False for t in targets}
+
+    def old_value(target: Entry) -> Array | None:
+        if chosen[target] is True:
+            return _fresh(target)
+        if source := paired.get(target):
+            matching.check_same_meaning(source, target)
+            return source.value()
+        if target.role == "low bits":
+            return _no_low_bits(target, sources)
+        if target.role == "data":
+            matching.check_unambiguous(target, unused)
+            return None
+        return matching.run_step(target, sources, targets, paired)
+
+    def new_value(target: Entry) -> Array:
+        if (value := values[target]) is None:
+            return _fresh(target)
+        value = _resized(_same_kind(value, target), target, resize)
+        if chosen[target] is False:
+            return value
+        return jnp.where(chosen[target], _fresh(target).astype(value.dtype), value)
+
+    values = {target: old_value(target) for target in targets if target.role != "scale"}
+    missing = [target for target, value in values.items() if value is None]
+    _check_asked_for([] if add else missing, [] if drop else unused)
+
+    # Moments that stay in their packed format keep their scale, and so their bits.
+    scales = {t.part: s.mu_scale for t, s in paired.items() if t.packed and t.packed == s.packed}
+    arrays = []
+    for held in leaves:
+        first, scale = held[0], scales.get(held[0].part, 1.0)
+        if first.role == "scale":
+            array = jnp.asarray(scale, first.array.dtype)
+        else:
+            array = _stored(list(map(new_value, held)), first, scale)
+        arrays.append(placement.placed_like(array, first.array))
+    return jax.tree.unflatten(jax.tree.structure(like), arrays)
+
+
+def _check_asked_for(missing: list[Entry], lost: list[Entry]) -> None:
+    new, old = (", ".join(entry.label for entry in found[:4]) for found in (missing, lost))
+    if missing and lost:
+        raise difference(
+            f"`state` has no {new}, and `like` has no {old}. If these are the same arrays, rename "
+            "them in the checkpoint. Only if they are not, pass add=True and drop=True"
+        )
+    if missing:
+        raise difference(f"`state` has no {new}. Pass add=True to take that from `like`")
+    if lost:
+        raise difference(f"`like` has no {old}. If that may be lost, pass drop=True")
+
+
+def _no_low_bits(target: Entry, sources: list[Entry]) -> Array:
+    """Zeros, sharded like the weight's other state, as an abstract `like` has no sharding."""
+    shape, dtype = jnp.shape(target.array), target.array.dtype
+    for source in sources:
+        if source.name[1:] == target.name[1:] and jnp.shape(source.array) == shape:
+            return placement.sharded_like(
+                placement.fetched(jnp.asarray(source.array)), jnp.zeros([], dtype)
+            )
+    return jnp.zeros(shape, dtype)
+
+
+def _resized(value: Array, target: Entry, allowed: bool) -> Array:
+    shape = jnp.shape(target.array)
+    if value.shape == shape:
+        return value
+    if not allowed or value.ndim != len(shape):
+        shapes = f"shape {value.shape}, not {shape}"
+        raise difference(f"{target.label} has {shapes}. Pass resize=True to cut or extend it")
+    overlap = tuple(map(slice, map(min, value.shape, shape)))
+    return _fresh(target).astype(value.dtype).at[overlap].set(value[overlap])
+
+
+def _fresh(target: Entry) -> Array:
+    if isinstance(target.array, jax.ShapeDtypeStruct):
+        raise ValueError("New entries take their values from `like`. Pass optimizer.init(params).")
+    return target.value()
+
+
+def _same_kind(value: Array, target: Entry) -> Array:
+    dtype = jax.dtypes.result_type(target.array)
+    if is_complex(value.dtype) and not is_complex(dtype):
+        raise difference(f"{target.label} is complex, not {dtype}")
+    if target.role == "low bits":  # They are fractions of a spacing, so the top bits stay on top.
+        top = value.astype(jnp.int32) << 32 - 8 * value.dtype.itemsize
+        return (top >> 32 - 8 * dtype.itemsize).astype(dtype)
+    return value
+
+
+def _stored(values: list[Array], target: Entry, mu_scale: ArrayLike) -> Array:
+    dtype, packed = jax.dtypes.result_type(target.array), target.packed
+    if packed is None or packed.is_unused(target.array):
+        value = values[0]
+        if value.dtype == dtype:
+            return value
+        return round_moment(value, dtype, HALF) if is_narrow(dtype) else value.astype(dtype)
+    mu, nu = (value.astype(jnp.float32) for value in values)
+    if packed.largest_gradient < math.inf:
+        # Moments beyond the format's range are scaled down together, which keeps the step.
+        largest = packed.largest_gradient**packed.power
+        mu /= jnp.maximum(nu / largest, 1) ** (1 / packed.power)
+        nu = jnp.minimum(nu, largest) + 0 * mu  # A NaN is marked in nu alone.
+    return packed.store({"mu": mu, "nu": nu}, {}, {"mu_scale": mu_scale}, None)[packed.field]  # type: ignore[dict-item]

@@ -1,0 +1,102 @@
+"""Finds, for each value of a new state, the one in an old state that means the same."""
+
+import collections
+import itertools
+from collections.abc import Callable, Hashable
+
+import jax.numpy as jnp
+from jax import Array
+
+from adam_jax.checkpoints.entries import ACCUMULATED, MOMENTS, Entry
+from adam_jax.storage.formats import MOMENTS_8BIT, NORM_8BIT, VARIANCE_16BIT
+
+
+def difference(detail: str) -> ValueError:
+    return ValueError(f"`state` and `like` must differ in format alone. {detail}.")
+
+
+def _ambiguous(target: Entry, sources: list[Entry]) -> ValueError:
+    return difference(
+        f"{target.label} could continue any of {', '.join(s.label for s in sources[:4])}, or none. "
+        "Convert the parts of the state one by one, or set it in `like` and name it in `reset`"
+    )
+
+
+def _key(entry: Entry) -> Hashable:
+    return entry.kind, entry.name
+
+
+def _grouped(entries: list[Entry], key: Callable[[Entry], Hashable]) -> dict[Hashable, list[Entry]]:
+    groups = collections.defaultdict(list)
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return groups
+
+
+def pairs(sources: list[Entry], targets: list[Entry]) -> dict[Entry, Entry]:
+    """Maps targets to sources. Order decides only among parts that are alike in all else."""
+    found: dict[Entry, Entry] = {}
+    for typed, place in itertools.product((True, False), ("scope", "labels", None)):
+
+        def key(entry: Entry, typed: bool = typed, place: str | None = place) -> Hashable:
+            return _key(entry), typed and entry.declared, place and getattr(entry, place)
+
+        def is_open(entry: Entry, place: str | None = place) -> bool:
+            # A schedule's count means what its place makes it mean.
+            return place == "scope" or entry.role != "steps" or bool(entry.kind)
+
+        taken = set(found.values())
+        old = _grouped([s for s in sources if s not in taken and is_open(s)], key)
+        for name, new in _grouped([t for t in targets if t not in found], key).items():
+            if len(old[name]) == len(new) and (place or len(new) == 1):
+                found.update(zip(new, old[name], strict=True))
+    return found
+
+
+def check_same_meaning(source: Entry, target: Entry) -> None:
+    if {source.packed, target.packed} == {MOMENTS_8BIT, NORM_8BIT}:
+        raise difference(f"At {target.label}, one is Adam's and the other Adamax's")
+    if source.declared and target.declared and source.declared != target.declared:
+        raise difference(
+            f"At {target.label}, a {source.declared} cannot become a {target.declared}, as they "
+            "belong to different optimizers. To change the optimizer, start from its `init`"
+        )
+
+
+def check_unambiguous(target: Entry, unused: list[Entry]) -> None:
+    if rivals := [source for source in unused if _key(source) == _key(target)]:
+        raise _ambiguous(target, rivals)
+
+
+def run_step(
+    target: Entry, sources: list[Entry], targets: list[Entry], paired: dict[Entry, Entry]
+) -> Array | None:
+    """The value for a count that `state` lacks, or None if it must start afresh."""
+    counts = [source for source in sources if source.role == "steps"]
+    rounding = [source for source in sources if source.role == "rounding"]
+    if target.role == "rounding":  # Any value will do, but noise should not be used twice.
+        return jnp.max(jnp.array([source.value() for source in rounding or counts] or 0))
+
+    moments = target if target.kind & MOMENTS else None
+    if target.name == ("step",):  # A bias correction counts the steps of the moments before it.
+        earlier = reversed(targets[: targets.index(target)])
+        moments = next((e for e in earlier if e.role == "steps" and e.kind & MOMENTS), None)
+    if moments in paired:
+        return paired[moments].value()
+    if moments and not any(e.part == moments.part for e in paired):
+        return None
+
+    def depth(entry: Entry) -> int:
+        return entry.scope.count(ACCUMULATED)
+
+    # Outside `MultiSteps` a count runs faster than inside.
+    accumulates = any(map(depth, sources)) and any(map(depth, targets))
+    alike = [source for source in counts if not accumulates or depth(source) == depth(target)]
+    nearest = [source for source in alike if source.scope == target.scope] or alike
+    if counts and len({int(source.value()) for source in nearest}) != 1:
+        raise _ambiguous(target, nearest or counts)
+    if nearest or rounding:
+        return (nearest or rounding)[0].value()
+    # This layout has a count even if the optimizer has no use for one.
+    unneeded = any(e.part == target.part and e.packed == VARIANCE_16BIT for e in targets)
+    return jnp.int32(0) if unneeded else None

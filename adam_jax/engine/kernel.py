@@ -1,0 +1,177 @@
+"""One leaf's step: through its stages in float32 or wider, and then through the writer."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from adam_jax.slots import Size
+from adam_jax.stages.base import Context, Stage, Values
+from adam_jax.storage.derivatives import with_derivative_of
+from adam_jax.storage.dtypes import cast, is_complex, is_inexact, widened
+from adam_jax.storage.formats import Arrays, Format
+from adam_jax.storage.noise import Noise
+from adam_jax.storage.writers import Writer
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bound:
+    """A stage at one step, with what all leaves share."""
+
+    stage: Stage
+    correction: Stage | None
+    t: Array
+    old_scalars: Arrays
+    new_scalars: Arrays
+    format: Format = dataclasses.field(metadata={"static": True})
+    # The first stage cannot tell a gradient from the output of some other transformation.
+    sees_gradient: bool = dataclasses.field(metadata={"static": True})
+
+
+class Leaf(NamedTuple):
+    update: Array  # None for a frozen leaf, which never reaches the kernel.
+    gradient: Array | None  # As it entered the chain.
+    weight: Array | None
+    stored: tuple[Arrays, ...]  # The state of each stage.
+    written: Arrays  # The state of the writer.
+    noise: Noise | None = None  # None if nothing is rounded.
+
+
+class Result(NamedTuple):
+    update: Array
+    stored: tuple[Arrays, ...]
+    written: Arrays
+
+
+Kernel: TypeAlias = Callable[[Sequence[Bound], Writer, Leaf], Result]
+
+
+@functools.partial(jax.jit, static_argnums=1)  # Leaves that are alike then share one trace.
+def update_leaf(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
+    def rounded(stages: Sequence[Bound], leaf: Leaf) -> Result:
+        # A stage may multiply complex values by real ones, whatever the user has set.
+        with jax.numpy_dtype_promotion("standard"):
+            return _update(stages, writer, leaf)
+
+    def exact(stages: Sequence[Bound], leaf: Leaf) -> Result:
+        return rounded(stages, leaf._replace(noise=None))
+
+    return (with_derivative_of(exact, rounded) if leaf.noise else rounded)(stages, leaf)
+
+
+def _update(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
+    dtype = working_dtype(leaf)
+    weight = None if leaf.weight is None else writer.read(leaf.weight, leaf.written).astype(dtype)
+    gradient = None if leaf.gradient is None else leaf.gradient.astype(dtype)
+    draws = leaf.noise and leaf.noise.draws(leaf.update.shape)
+    streams = itertools.count()
+
+    g, stored = leaf.update.astype(dtype), []
+    signal = g if gradient is None else gradient
+    for bound, arrays in zip(stages, leaf.stored, strict=True):
+        noise = None
+        if draws and bound.format.is_lossy(arrays):
+            noise = {name: draws.even(next(streams)) for name in bound.stage.slots}
+        slots = _Slots(bound, arrays, noise, g)
+        at = Context(bound.t, slots.keep, gradient if bound.sees_gradient else None, weight)
+        g = slots.checked(bound.stage.update(_guarded(g, bound), Values(**slots.old), at))
+        if bound.correction:
+            g = bound.correction.update(g, Values(), at)
+        stored.append(slots.stored)
+        # A size follows the gradient, and spares a CPU from reading that once more.
+        signal = slots.kept[slots.sizes[-1]] if slots.sizes else signal
+
+    update, written = writer.write(
+        g, update_dtype(writer, leaf), leaf.weight, leaf.written, draws, signal
+    )
+    return Result(update, tuple(stored), written)
+
+
+def working_dtype(leaf: Leaf) -> np.dtype:
+    inputs = [x.dtype for x in (leaf.update, leaf.weight) if x is not None]
+    state = [x.dtype for x in jax.tree.leaves(leaf.stored)]
+    return widened(*inputs, *(jnp.finfo(dtype).dtype for dtype in filter(is_inexact, state)))
+
+
+def update_dtype(writer: Writer, leaf: Leaf) -> np.dtype:
+    gradient = next(x for x in (leaf.gradient, leaf.weight, leaf.update) if x is not None)
+    return writer.dtype(gradient.dtype, (gradient if leaf.weight is None else leaf.weight).dtype)
+
+
+def _guarded(g: Array, bound: Bound) -> Array:
+    """`g`, cut to a size at which no slot can overflow, and NaN where it is not finite."""
+    if not bound.stage.slots:
+        return g
+    if is_complex(g.dtype):
+        return jax.lax.complex(_guarded(g.real, bound), _guarded(g.imag, bound))
+    nan_unless_finite = 0 * g
+    if powers := [slot.power for slot in bound.stage.slots.values() if isinstance(slot, Size)]:
+        exponent = min(jnp.finfo(g.dtype).maxexp, bound.format.largest_exponent)
+        largest = min(2.0 ** ((exponent - 2) // max(powers)), bound.format.largest_gradient)
+        g = jax.lax.clamp(np.array(-largest, g.dtype), g, np.array(largest, g.dtype))
+    return g + nan_unless_finite
+
+
+class _Slots:
+    """Loads one stage's state for one leaf, and collects what the stage keeps."""
+
+    def __init__(self, bound: Bound, stored: Arrays, noise: Arrays | None, g: Array) -> None:
+        self.bound, self.noise, self.shape, self.dtype = bound, noise, g.shape, g.dtype
+        self.sizes = [name for name, slot in bound.stage.slots.items() if isinstance(slot, Size)]
+        self.old = self._widened(bound.format.load(stored, bound.old_scalars))
+        self.stored = dict(stored)
+        self.kept: Arrays = {}
+
+    def keep(self, **values: Array) -> Values:
+        storage, scalars = self.bound.format, self.bound.new_scalars
+        for name, value in values.items():
+            if name in self.kept or name not in self.old or jnp.shape(value) != self.shape:
+                raise self._misuse()
+        exact = self._widened(values)
+        for name in self.sizes:
+            # A checkpoint of Optax's may hold an overflowed size, which fading would make NaN.
+            if name in exact and storage.largest_gradient == np.inf:
+                exact[name] = jax.lax.select(self.old[name] == np.inf, self.old[name], exact[name])
+        arrays = storage.store(exact, self.stored, scalars, self.noise)
+        self.stored |= arrays
+        if self.noise:
+            # A CPU makes one pass for each output. Unless the pass over the weights reads what
+            # the others have stored, it needs a copy of the old state.
+            self.kept |= jax.lax.platform_dependent(
+                cpu=lambda: self._widened(storage.reload(arrays, scalars, exact)),
+                default=lambda: exact,
+            )
+        else:
+            self.kept |= exact
+        return Values(**self.kept)
+
+    def checked(self, output: Array) -> Array:
+        if self.kept.keys() != self.old.keys() or getattr(output, "shape", None) != self.shape:
+            raise self._misuse()
+        return output
+
+    def _widened(self, values: Arrays) -> Arrays:
+        real = self.bound.t.dtype
+        return {n: cast(x, real if n in self.sizes else self.dtype) for n, x in values.items()}
+
+    def _misuse(self) -> TypeError:
+        stage = self.bound.stage
+        return TypeError(
+            f"{type(stage).__name__}.update must pass each of its slots {list(stage.slots)} to "
+            "at.keep once, as an array of the gradient's shape, and return one of that shape."
+        )
+
+
+def carried_over(stages: Sequence[Bound], leaf: Leaf) -> tuple[Arrays, ...]:
+    """State that takes no part in this step, and has the same meaning after it."""
+    return tuple(
+        bound.format.carried_over(arrays, bound.old_scalars, bound.new_scalars, leaf.noise)
+        for bound, arrays in zip(stages, leaf.stored, strict=True)
+    )

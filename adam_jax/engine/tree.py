@@ -1,0 +1,159 @@
+"""Consecutive stages of ours over a whole tree: lines the leaves up, and gives each a kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.tree_util import KeyPath, keystr
+
+from adam_jax.engine.kernel import (
+    Bound,
+    Leaf,
+    Result,
+    update_dtype,
+    update_leaf,
+    working_dtype,
+)
+from adam_jax.engine.pipeline import Stored
+from adam_jax.features import frozen, masks, offload, rows, waiting
+from adam_jax.stages.base import at_step
+from adam_jax.storage.dtypes import is_complex
+from adam_jax.storage.formats import CONVERT_HINT, Arrays
+from adam_jax.storage.noise import Clock
+from adam_jax.storage.writers import Writer
+from adam_jax.trees import Lineup
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Stages that each leaf goes through in one pass, and the writer that follows them."""
+
+    parts: tuple[Stored, ...]
+    writer: Writer = dataclasses.field(metadata={"static": True})
+    start: int = dataclasses.field(metadata={"static": True})  # How many parts come before.
+
+
+class Shared(NamedTuple):
+    """What is the same for every part of one step."""
+
+    grads: optax.Updates  # As they entered the chain.
+    params: optax.Params
+    rows: list[rows.Rows | None]  # For each leaf of `grads`.
+    clock: Clock
+
+
+def update_tree(
+    run: Run,
+    updates: optax.Updates,
+    states: list[optax.OptState],
+    writer_state: optax.OptState,
+    shared: Shared,
+    stepped: Array | None,
+) -> tuple[optax.Updates, list[optax.OptState], optax.OptState]:
+    """`stepped` is False if an earlier part has skipped this step, and None if none can."""
+    advanced = [part.advanced(s, updates) for part, s in zip(run.parts, states, strict=True)]
+    stages_in = functools.cache(functools.partial(_bound, run, states, advanced))
+    lineup, leaves, by_rows = _lined_up(run, updates, states, writer_state, shared)
+
+    results: list[Result] = []
+    for place, (path, leaf) in enumerate(zip(lineup.paths, leaves, strict=True)):
+        stages = stages_in(jnp.finfo(working_dtype(leaf)).dtype)
+        kernel = waiting.waiting(update_leaf, stepped)
+        if at_rest := frozen.is_frozen(stages, leaf):
+            kernel = frozen.at_rest(kernel)
+        else:
+            _check(run, leaf, path)
+            kernel = masks.masked(kernel, [part.applies_to(path) for part in run.parts])
+        kernel = offload.streamed(kernel, results)
+        kernel = rows.by_rows(kernel, by_rows[place], path)
+        if at_rest or _rounds(run, leaf):
+            leaf = leaf._replace(noise=shared.clock.noise(run.start, place))
+        results.append(kernel(stages, run.writer, leaf))
+
+    def filled(state: optax.OptState, column: list[Arrays]) -> optax.OptState:
+        fields = {name: lineup.tree(x[name] for x in column) for name in next(iter(column), {})}
+        return state._replace(**fields) if fields else state
+
+    new_states = [
+        filled(waiting.waited(part, old, new, stepped), [r.stored[index] for r in results])
+        for index, (part, old, new) in enumerate(zip(run.parts, states, advanced, strict=True))
+    ]
+    if run.writer.final:
+        writer_state = filled(writer_state, [result.written for result in results])
+    return lineup.updates(result.update for result in results), new_states, writer_state
+
+
+def _bound(
+    run: Run, old: list[optax.OptState], new: list[optax.OptState], real: np.dtype
+) -> Sequence[Bound]:
+    """The stages with their numbers in the dtype `real`, which are worked out once for all."""
+    stages = []
+    for place, (part, *states) in enumerate(zip(run.parts, old, new, strict=True), run.start):
+        count = part.count(states[1])
+        t = jnp.ones([], real) if count is None else count.astype(real)
+        stage, correction = at_step((part.stage, part.correction), t)
+        old_scalars, new_scalars = map(part.format.scalars, states)
+        stages.append(Bound(stage, correction, t, old_scalars, new_scalars, part.format, place > 0))
+    return stages
+
+
+def _lined_up(
+    run: Run,
+    updates: optax.Updates,
+    states: list[optax.OptState],
+    writer_state: optax.OptState,
+    shared: Shared,
+) -> tuple[Lineup, list[Leaf], list[rows.Rows | None]]:
+    trees = [part.arrays(state) for part, state in zip(run.parts, states, strict=True)]
+    like = next((tree for fields in trees for tree in fields.values()), shared.params)
+
+    # A part such as `lookahead` or `dpsgd` gives updates that are not laid out like the gradients.
+    flat, structure = jax.tree.flatten(updates)
+    alike = structure == jax.tree.structure(shared.grads)  # type: ignore[operator]
+    grads = jax.tree.leaves(shared.grads) if alike else [None] * len(flat)
+    grads = [g if g is not None and g.shape == u.shape else None for g, u in zip(grads, flat)]  # noqa: B905
+    by_rows = shared.rows if alike else [None] * len(flat)
+
+    lineup = Lineup(updates, list(map(rows.weight_shape, flat, by_rows)), like)
+    stored = [{f: lineup.column(x, "the state") for f, x in fields.items()} for fields in trees]
+    written = run.writer.columns(writer_state, lineup)
+    params = shared.params
+    weights = [None] * len(lineup.grads) if params is None else lineup.column(params, "params")
+
+    def at(place: int, columns: dict[str, list[Array]]) -> Arrays:
+        return {field: column[place] for field, column in columns.items()}
+
+    inputs = zip(lineup.grads, lineup.beside_gradients(grads), weights, strict=True)
+    leaves = [
+        Leaf(update, gradient, weight, tuple(at(i, x) for x in stored), at(i, written))
+        for i, (update, gradient, weight) in enumerate(inputs)
+    ]
+    return lineup, leaves, lineup.beside_gradients(by_rows)
+
+
+def _rounds(run: Run, leaf: Leaf) -> bool:
+    pairs = zip(run.parts, leaf.stored, strict=True)
+    lossy_state = any(part.format.is_lossy(arrays) for part, arrays in pairs)
+    return lossy_state or run.writer.is_lossy(update_dtype(run.writer, leaf), leaf.weight)
+
+
+def _check(run: Run, leaf: Leaf, path: KeyPath) -> None:
+    for part, arrays in zip(run.parts, leaf.stored, strict=True):
+        for field, array in arrays.items():
+            if is_complex(leaf.update.dtype) and not is_complex(array.dtype):
+                raise TypeError(
+                    f"grads{keystr(path)} is complex, which the state's {array.dtype} {field} "
+                    "cannot hold. Use complex params, and the state's default format and dtype."
+                )
+            if not part.format.accepts(field, array.dtype):
+                raise TypeError(
+                    f"This optimizer cannot keep {field}{keystr(path)} in {array.dtype}. "
+                    + CONVERT_HINT
+                )

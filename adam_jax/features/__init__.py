@@ -1,0 +1,1 @@
+"""What the engine can do without. Each file wraps the kernel, or is a writer."""
