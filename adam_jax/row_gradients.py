@@ -1,105 +1,212 @@
-"""Gradients of embedding tables by rows, from a model that knows nothing of them."""
+"""Gradients of embedding tables by rows, from a model that knows nothing of them.
+
+JAX differentiates the loss as usual. It makes a table's gradient by scattering rows into zeros,
+so replaying that program without the scatters leaves the rows, with exactly JAX's meaning.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from adam_jax import replay
 from adam_jax.features import rows
 from adam_jax.features.masks import Mask, flags_of
 
-
-class _Table(NamedTuple):
-    """Stands for a table while the loss is replayed."""
-
-    place: int  # Among the leaves of the params.
-    array: Array
+_KEEP_VALUES = ("copy", "reshard", "sharding_constraint", "stop_gradient")
 
 
-class _Lookup(NamedTuple):
+def _type(atom: core.Var | core.Literal) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
+class _Leaf(NamedTuple):
+    """Stands for a leaf of the params, or for a cast or copy of it."""
+
     place: int
-    indices: Array
-    values: Array  # With the shape of `indices`, and then that of a row.
 
 
-class _Replay:
-    """Runs a traced loss again, and adds a nudge to the result of each lookup in a table.
+def _uses_besides_lookups(traced: core.ClosedJaxpr) -> dict[int, str]:
+    """For each input that is used for more than looking up rows, the first such operation."""
+    uses: dict[int, str] = {}
 
-    The gradient by those nudges is the gradient of the rows, and the table needs none.
-    """
+    def follow(equation: core.JaxprEqn, inputs: Sequence[object]) -> Sequence[object]:
+        name = equation.primitive.name
+        if leaves := [value for value in inputs if isinstance(value, _Leaf)]:
+            if name == "jit":
+                return replay.run(equation.params["jaxpr"], inputs, follow)
+            if name in (*_KEEP_VALUES, "convert_element_type"):
+                return leaves
+            if name in ("gather", "dynamic_slice"):
+                row = (1, *_type(equation.invars[0]).shape[1:])
+                if isinstance(inputs[0], _Leaf) and equation.params["slice_sizes"] == row:
+                    leaves = leaves[1:]
+            for leaf in leaves:
+                uses.setdefault(leaf.place, name)
+        return [None] * len(equation.outvars)
 
-    def __init__(self, nudges: Sequence[Array] | None = None) -> None:
-        self.nudges = nudges
-        self.lookups: list[_Lookup] = []
-        self.other_uses: dict[int, str] = {}
-
-    def run(self, traced: core.ClosedJaxpr, inputs: Sequence[Array | _Table]) -> list[Array]:
-        jaxpr = traced.jaxpr
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *inputs], strict=True))
-
-        def read(atom: core.Var | core.Literal) -> Array:
-            return atom.val if isinstance(atom, core.Literal) else known[atom]
-
-        for equation in jaxpr.eqns:
-            outputs = self._apply(equation, list(map(read, equation.invars)))
-            known.update(zip(equation.outvars, outputs, strict=True))
-        return list(map(read, jaxpr.outvars))
-
-    def arrays(self, values: Sequence[Array | _Table], use: str) -> list[Array]:
-        self.other_uses |= {value.place: use for value in values if isinstance(value, _Table)}
-        return [value.array if isinstance(value, _Table) else value for value in values]
-
-    def _apply(self, equation: core.JaxprEqn, inputs: list[Array | _Table]) -> list[Array | _Table]:
-        def evaluated(*arrays: Array) -> list[Array]:
-            primitive = equation.primitive
-            with equation.ctx.manager:
-                result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-            return result if primitive.multiple_results else [result]
-
-        name, first = equation.primitive.name, next(iter(inputs), None)
-        if name == "jit" and any(isinstance(value, _Table) for value in inputs):
-            return self.run(equation.params["jaxpr"], inputs)  # type: ignore[return-value]
-        if isinstance(first, _Table):
-            rest = self.arrays(inputs[1:], name)
-            if name in ("convert_element_type", "sharding_constraint"):
-                return [_Table(first.place, *evaluated(first.array))]
-            if (found := _rows_read(equation, first.array, rest)) is not None:
-                (result,) = evaluated(first.array, *rest)
-                return [self._nudged(first, result, *found)]
-        return evaluated(*self.arrays(inputs, name))  # type: ignore[return-value]
-
-    def _nudged(
-        self, table: _Table, result: Array, indices: Array, row_axes: Sequence[int]
-    ) -> Array:
-        last_axes = range(result.ndim - len(row_axes), result.ndim)
-        moved = jnp.moveaxis(result, row_axes, last_axes)
-        values = moved.reshape(*indices.shape, *table.array.shape[1:])
-        if self.nudges is not None:
-            values += self.nudges[len(self.lookups)]
-        self.lookups.append(_Lookup(table.place, indices, values))
-        return jnp.moveaxis(values.reshape(moved.shape), last_axes, row_axes)
+    inputs: list[object] = [_Leaf(place) for place in range(len(traced.in_avals))]
+    replay.run(traced, inputs, follow)
+    return uses
 
 
-def _rows_read(
-    equation: core.JaxprEqn, table: Array, starts: list[Array]
-) -> tuple[Array, Sequence[int]] | None:
-    """If the equation reads whole rows: their indices, and the result's axes that are in a row."""
-    settings, last = equation.params, len(table) - 1 if table.ndim else 0
-    if table.ndim == 0 or tuple(settings.get("slice_sizes", ())) != (1, *table.shape[1:]):
+class _Rows(NamedTuple):
+    values: Array
+    indices: Array  # One for each row of `values`. They may repeat, or be padding.
+
+
+@dataclass(frozen=True)
+class _Sparse:
+    """Stands for a sum of rows in an array of zeros, which is made only if something needs it."""
+
+    terms: list[_Rows]
+    # The last step makes the array. Taking them all in order keeps a long sum from recursing.
+    steps: list[Callable[[], Array]]
+
+
+def _dense(value: Array | _Sparse) -> Array:
+    return [step() for step in value.steps][-1] if isinstance(value, _Sparse) else value
+
+
+def _keep_sparse(
+    shapes: set[tuple[int, ...]], equation: core.JaxprEqn, inputs: list[Array | _Sparse]
+) -> Sequence[Array | _Sparse]:
+    """A hook for the replay, which puts off making any sum of rows that has one of `shapes`."""
+
+    def evaluated() -> list[Array]:
+        return replay.bind(equation, list(map(_dense, inputs)))
+
+    if any(getattr(var.aval, "shape", None) in shapes for var in equation.outvars):
+        with equation.ctx.manager:
+            if equation.primitive.name == "jit":
+                hook = functools.partial(_keep_sparse, shapes)
+                return replay.run(equation.params["jaxpr"], inputs, hook)
+            if (terms := _terms(equation, inputs)) is not None:
+                steps = [step for x in inputs if isinstance(x, _Sparse) for step in x.steps]
+                return [_Sparse(terms, [*steps, functools.cache(lambda: evaluated()[0])])]
+    return evaluated()
+
+
+def _terms(equation: core.JaxprEqn, inputs: list[Array | _Sparse]) -> list[_Rows] | None:
+    """The rows that add up to the equation's result, or None if it is not known to be sparse."""
+    name, result = equation.primitive.name, _type(equation.outvars[0])
+    match name, inputs:
+        case "broadcast_in_dim", _ if isinstance(equation.invars[0], core.Literal):
+            return [] if equation.invars[0].val == 0 else None
+        case "add_any", [_Sparse(terms), _Sparse(more)]:
+            return terms + more
+        case "scatter-add", [_Sparse(terms), starts, updates]:
+            added = _scattered(equation, _whole(starts), _whole(updates))
+            return None if added is None else [*terms, added]
+        case "dynamic_update_slice", [_Sparse([]), update, start, *_]:
+            if _type(equation.invars[1]).shape == (1, *result.shape[1:]):
+                index = _clipped(_whole(start).reshape(1), result.shape[0])
+                return [_Rows(_whole(update), index)]
+        case "convert_element_type", [_Sparse(terms)]:
+            return _cast(terms, _type(equation.invars[0]).dtype, result)
+        case "reshard", [_Sparse(terms)]:
+            # The rows must follow the table from one kind of mesh to another.
+            return jax.reshard(terms, NamedSharding(result.sharding.mesh, PartitionSpec()))
+        case _, [_Sparse(terms)] if name in (*_KEEP_VALUES, "pvary"):
+            return terms
+    return None
+
+
+def _whole(value: Array | _Sparse) -> Array:
+    """A batch that is split over an explicit mesh cannot be sorted, so each device gets it all."""
+    array = jnp.asarray(_dense(value))
+    mesh = jax.typeof(array).sharding.mesh
+    explicit = AxisType.Explicit in mesh.axis_types
+    return jax.reshard(array, NamedSharding(mesh, PartitionSpec())) if explicit else array
+
+
+def _widened(indices: Array) -> Array:
+    """The index of the table's last row may not fit a narrow type."""
+    return indices if indices.dtype.itemsize >= 4 else indices.astype(jnp.int32)
+
+
+def _clipped(indices: Array, size: int) -> Array:
+    return jnp.clip(_widened(indices), 0, size - 1).astype(jnp.int32)
+
+
+def _scattered(equation: core.JaxprEqn, starts: Array, updates: Array) -> _Rows | None:
+    """The rows that a scatter adds, or None if it does not add whole rows."""
+    axes, (size, *row) = equation.params["dimension_numbers"], _type(equation.outvars[0]).shape
+    if 0 not in axes.scatter_dims_to_operand_dims or axes.operand_batching_dims:
         return None
-    if equation.primitive.name == "dynamic_slice":
-        return jnp.clip(starts[0], 0, last), range(table.ndim)
-    axes = settings["dimension_numbers"]
-    if 0 not in axes.start_index_map or axes.operand_batching_dims:
+    window = [updates.shape[axis] for axis in axes.update_window_dims]
+    last_axes = range(-len(window), 0)
+    for axis in axes.inserted_window_dims:
+        window.insert(axis, 1)
+    if window != [1, *row]:
         return None
-    indices = starts[0][..., axes.start_index_map.index(0)]
-    clips = settings["mode"] == jax.lax.GatherScatterMode.CLIP
-    return jnp.clip(indices, 0, last) if clips else indices, axes.offset_dims
+    starts = _widened(starts).reshape(-1, starts.shape[-1])
+    indices = _clipped(starts[:, axes.scatter_dims_to_operand_dims.index(0)], size)
+    if equation.params["mode"] != jax.lax.GatherScatterMode.CLIP:
+        # A row that sticks out of the table, along any axis, is dropped.
+        last_starts = [size - 1 if axis == 0 else 0 for axis in axes.scatter_dims_to_operand_dims]
+        inside = (starts >= 0) & (starts <= jnp.array(last_starts, starts.dtype))
+        indices = jnp.where(inside.all(1), indices, rows.PADDING)
+    values = jnp.moveaxis(updates, axes.update_window_dims, last_axes)
+    return _Rows(values.reshape(len(indices), *row), indices)
+
+
+def _cast(terms: list[_Rows], old: jnp.dtype, result: ShapedArray) -> list[_Rows] | None:
+    if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (old, result.dtype)):
+        return None
+    if terms and result.dtype != old and result.dtype.itemsize <= old.itemsize:
+        # It is each row's sum that is rounded, and not its terms.
+        terms = [_summed(terms, result.shape[0])]
+    return [_Rows(values.astype(result.dtype), indices) for values, indices in terms]
+
+
+def _summed(terms: list[_Rows], size: int) -> _Rows:
+    values, indices = (jnp.concatenate(parts) for parts in zip(*terms, strict=True))
+    return _Rows(*rows.merged(values, indices, size))
+
+
+def _row_gradient(terms: list[_Rows], table: ShapedArray) -> _Rows:
+    size, *row = table.shape
+    count = sum(len(term.indices) for term in terms)
+    # One row, or as many as the table has, would broadcast against it and hide a mistake.
+    padding = next(n for n in range(4) if count + n not in (0, 1, size))
+    if padding:
+        zeros = jnp.zeros((padding, *row), table.dtype)
+        terms = [*terms, _Rows(zeros, jnp.full(padding, rows.PADDING, jnp.int32))]
+    values, indices = _summed(terms, size)
+    values = values.astype(table.dtype)
+    read = (values != 0).any(range(1, values.ndim))
+    return _Rows(values, jnp.where(read, indices, rows.PADDING))
+
+
+def _trace(
+    function: Callable[[optax.Params], object], params: optax.Params
+) -> tuple[core.ClosedJaxpr, Callable[[Sequence[object]], tuple]]:
+    """The function's program, and what builds its result, which may hold any Python object."""
+    results = []
+
+    def arrays_of(params: optax.Params) -> list[Array]:
+        results.append(jax.tree.flatten(function(params)))
+        return [leaf for leaf in results[0][0] if isinstance(leaf, Array)]
+
+    traced = jax.make_jaxpr(arrays_of)(params)
+    ((leaves, structure),) = results
+
+    def rebuilt(outputs: Sequence[object]) -> tuple:
+        rest = iter(outputs)
+        return jax.tree.unflatten(
+            structure, [next(rest) if isinstance(x, Array) else x for x in leaves]
+        )
+
+    return traced, rebuilt
 
 
 def value_and_row_grad(
@@ -109,66 +216,52 @@ def value_and_row_grad(
 
     The result is a function of `loss`'s arguments that returns `(value, grads, rows)`, for
     `update(grads, state, params, rows=rows)`. Repeated rows are already added up, so `grads`
-    has the norm of the dense gradient.
+    has the norm of the dense gradient. A row whose gradient is all zeros counts as not read.
 
     Args:
         loss: A function that can be jitted, whose first argument is the params.
         tables: Which leaves get row gradients, in the form of `adamw`'s mask. By default, all
-            that `loss` uses only to look up rows. An embedding that is tied to the output
-            layer, or is read inside `scan` or `checkpoint`, is not one of those.
+            that `loss` uses for nothing but looking up rows. An embedding that is tied to the
+            output layer, or is read inside `scan` or `checkpoint`, is not one of those. A leaf
+            that is not used at all is one, with no rows read, as after an empty batch.
         has_aux: `loss` returns a pair, of which only the first is differentiated.
     """
 
     @functools.wraps(loss)
     def differentiated(
-        params: optax.Params, *args: object, **kwargs: object
+        params: optax.Params, /, *args: object, **kwargs: object
     ) -> tuple[Array, optax.Updates, optax.Params]:
         found, structure = jax.tree.flatten_with_path(params)
-        leaves = [leaf for _, leaf in found]
-        trace = jax.make_jaxpr(lambda params: loss(params, *args, **kwargs), return_shape=True)
-        traced, result = trace(params)
-
-        def replayed(
-            places: Sequence[int], dense: list[Array | None], nudges: list[Array] | None = None
-        ) -> tuple[_Replay, Array]:
-            replay = _Replay(nudges)
-            inputs = [_Table(i, leaves[i]) if i in places else x for i, x in enumerate(dense)]
-            outputs = replay.arrays(replay.run(traced, inputs), "its result")  # type: ignore[arg-type]
-            return replay, jax.tree.unflatten(jax.tree.structure(result), outputs)
-
-        def survey(places: Sequence[int]) -> _Replay:
-            replays = []
-            jax.eval_shape(lambda: replays.append(replayed(places, leaves)[0]))
-            return replays[0]
-
-        surveyed = survey(range(len(leaves)))
-        places = sorted({x.place for x in surveyed.lookups} - surveyed.other_uses.keys())
-        if tables is not None:
+        traced, rebuilt = _trace(
+            jax.value_and_grad(lambda p: loss(p, *args, **kwargs), has_aux=has_aux), params
+        )
+        types, uses = traced.in_avals, _uses_besides_lookups(traced)
+        if tables is None:
+            places = [i for i in range(len(found)) if i not in uses]
+        else:
             chosen = flags_of(tables, params)
-            wanted = [i for i, (path, _) in enumerate(found) if chosen.selects(path)]
-            for place in set(wanted) - set(places):
+            places = [i for i, (path, _) in enumerate(found) if chosen.selects(path)]
+
+        shapes = {types[i].shape for i in places if types[i].ndim and types[i].size}
+        hook = functools.partial(_keep_sparse, shapes)
+        outputs = replay.run(traced, [leaf for _, leaf in found], hook)
+        first_gradient = len(outputs) - len(found)
+        by_row: list[Array | None] = [None] * len(found)
+        for place in places:
+            gradient, table = outputs[first_gradient + place], types[place]
+            if isinstance(gradient, _Sparse):
+                # Against an unused leaf of one row, any number of rows would broadcast.
+                if gradient.terms or table.shape[0] > 1 or tables is not None:
+                    outputs[first_gradient + place], by_row[place] = _row_gradient(
+                        gradient.terms, table
+                    )
+            elif tables is not None:
                 raise ValueError(
                     f"params{jax.tree_util.keystr(found[place][0])} has no row gradient, as the "
-                    f"loss uses it in {surveyed.other_uses.get(place, 'no lookup')}. Leave it out "
-                    "of `tables`."
+                    f"loss uses it in {uses.get(place, 'no plain lookup of whole rows')}. Leave "
+                    "it out of `tables`."
                 )
-            places = wanted
-
-        def nudged(dense: list[Array | None], nudges: list[Array]) -> tuple[Array, tuple]:
-            replay, value = replayed(places, dense, nudges)
-            return value[0] if has_aux else value, (value, [x.indices for x in replay.lookups])
-
-        lookups = [lookup for lookup in surveyed.lookups if lookup.place in places]
-        nudges = [jnp.zeros(lookup.values.shape, lookup.values.dtype) for lookup in lookups]
-        dense = [None if place in places else leaf for place, leaf in enumerate(leaves)]
-        (grads, by_lookup), (value, indices) = jax.grad(nudged, (0, 1), has_aux=True)(dense, nudges)
-        by_row: list[Array | None] = [None] * len(leaves)
-        for place in places:
-            table, own = leaves[place], [i for i, x in enumerate(lookups) if x.place == place]
-            read = jnp.concatenate([indices[i].ravel() for i in own])
-            gradient = jnp.concatenate([by_lookup[i].reshape(-1, *table.shape[1:]) for i in own])
-            gradient, by_row[place] = rows.merged(gradient, read, len(table))
-            grads[place] = gradient.astype(table.dtype)
-        return value, jax.tree.unflatten(structure, grads), jax.tree.unflatten(structure, by_row)
+        value, grads = rebuilt([jnp.asarray(_dense(output)) for output in outputs])
+        return value, grads, jax.tree.unflatten(structure, by_row)
 
     return differentiated
