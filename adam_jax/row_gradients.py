@@ -15,7 +15,7 @@ import optax
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from adam_jax import replay
 from adam_jax.features import rows
@@ -121,11 +121,7 @@ def _terms(equation: core.JaxprEqn, inputs: list[Array | _Sparse]) -> list[_Rows
 
 
 def _whole(value: Array | _Sparse) -> Array:
-    """A batch that is split over an explicit mesh cannot be sorted, so each device gets it all."""
-    array = jnp.asarray(_dense(value))
-    mesh = jax.typeof(array).sharding.mesh
-    explicit = AxisType.Explicit in mesh.axis_types
-    return jax.reshard(array, NamedSharding(mesh, PartitionSpec())) if explicit else array
+    return rows.replicated(jnp.asarray(_dense(value)))
 
 
 def _widened(indices: Array) -> Array:
@@ -175,13 +171,8 @@ def _summed(terms: list[_Rows], size: int) -> _Rows:
 
 def _row_gradient(terms: list[_Rows], table: ShapedArray) -> _Rows:
     size, *row = table.shape
-    count = sum(len(term.indices) for term in terms)
-    # One row, or as many as the table has, would broadcast against it and hide a mistake.
-    padding = next(n for n in range(4) if count + n not in (0, 1, size))
-    if padding:
-        zeros = jnp.zeros((padding, *row), table.dtype)
-        terms = [*terms, _Rows(zeros, jnp.full(padding, rows.PADDING, jnp.int32))]
-    values, indices = _summed(terms, size)
+    nothing = _Rows(jnp.zeros((0, *row), table.dtype), jnp.zeros(0, jnp.int32))
+    values, indices = rows.padded(*_summed(terms or [nothing], size), size)
     values = values.astype(table.dtype)
     read = (values != 0).any(range(1, values.ndim))
     return _Rows(values, jnp.where(read, indices, rows.PADDING))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath, keystr
 
 from adam_jax.engine.kernel import Bound, Kernel, Leaf, Result, carried_over
@@ -81,8 +81,16 @@ def _check_indices(label: str, indices: Array, gradient: Array, table: Shape) ->
             )
 
 
+def replicated(array: Array) -> Array:
+    """A batch that is split over an explicit mesh cannot be sorted, so each device gets it all."""
+    mesh = jax.typeof(array).sharding.mesh
+    explicit = AxisType.Explicit in mesh.axis_types
+    return jax.reshard(array, NamedSharding(mesh, PartitionSpec())) if explicit else array
+
+
 def merged(gradient: Array, indices: Array, size: int) -> tuple[Array, Array]:
     """Adds up the rows of equal indices, each in its first place. The other places are padding."""
+    gradient, indices = replicated(gradient), replicated(indices)
     gradient = gradient.reshape(indices.size, *gradient.shape[indices.ndim :])
     indices = indices.ravel()
     if not indices.size:
@@ -105,7 +113,7 @@ def _could_pass_for_table(indices: Array, size: int) -> bool:
 
 def padded(gradient: Array, indices: Array, size: int) -> tuple[Array, Array]:
     """Adds padding until an Optax part that takes the rows for the table fails on their shape."""
-    while _could_pass_for_table(indices, size):
+    while _could_pass_for_table(indices, size) or not len(indices):
         zeros = jnp.zeros_like(gradient, shape=(1, *gradient.shape[1:]))
         gradient, indices = jnp.concatenate([gradient, zeros]), jnp.append(indices, PADDING)
     return gradient, indices

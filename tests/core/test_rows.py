@@ -268,3 +268,13 @@ def test_a_touched_row_is_rescaled_once():
     assert len({float(state[0].mu_scale) for state in states[1:]}) > 1
     means = [adam_jax.read_moments(state)[0][0].mean() for state in states]
     np.testing.assert_allclose(means, 1 - 0.9 ** np.arange(13), rtol=0.02)
+
+
+def test_rows_and_indices_that_are_sharded_on_an_explicit_mesh():
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    by_batch, by_both = (NamedSharding(mesh, spec) for spec in (P("x"), P("x", None, "y")))
+    with jax.set_mesh(mesh):
+        batches = [jax.device_put(batch, (by_batch, by_both)) for batch in BATCHES]
+        params, _ = train(ADAMW(), jax.device_put(TABLE, P(None, "y")), batches)
+    expected = reference.lazy_adam(TABLE, BATCHES, 0.01, weight_decay=0.1)
+    np.testing.assert_allclose(params["table"], expected, atol=1e-6)
