@@ -21,8 +21,7 @@ def x64():
 
 @pytest.fixture
 def nnx():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError, TypeError) as error:
-        pytest.skip(f"flax.nnx does not import on jax {jax.__version__}: {error!r}")
+    """Imported late, so that `-k 'not nnx'` runs on a jax that is too new for NNX."""
+    from flax import nnx
+
     return nnx
