@@ -16,7 +16,10 @@ CASES = [
     *(("bfloat16", "adamw", name) for name in ("optax", "auto", "16bit", "8bit")),
     *(("bfloat16", recipe, "auto") for recipe in (*recipes.OPTIMIZERS[1:], *recipes.CHAINS)),
     *(("bfloat16", recipe, "optax") for recipe in ("clipped", "accumulated", "finite")),
-    *(("bfloat16", recipe, "8bit") for recipe in ("stages", "clipped", "accumulated", "master")),
+    *(
+        ("bfloat16", recipe, "8bit")
+        for recipe in ("stages", "clipped", "accumulated", "finite", "master")
+    ),
 ]
 WHOLE_STEPS = {
     "Optax, float32": ("float32", optax.adamw(1e-4)),

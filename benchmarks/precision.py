@@ -19,6 +19,17 @@ SETTINGS = {
     "Neighbours whose gradients differ by up to 1e4": {"spread": 1e4},
     "Adamax": {"name": "adamax"},
 }
+# Each peer at its best. Small blocks are more accurate than rollfast's default of 2,048, and which
+# of its roundings is better depends on the setting.
+PEERS = {
+    "flashoptim-jax": ("flashoptim_jax", {"group_size": 32}),
+    "rollfast, nearest": ("rollfast", {"block_size": 32, "stochastic_rounding": False}),
+    "rollfast, stochastic": ("rollfast", {"block_size": 32, "stochastic_rounding": True}),
+}
+
+
+def installed_peers() -> list[str]:
+    return [label for label, (peer, _) in PEERS.items() if peer in recipes.installed_peers()]
 
 
 def last_updates(init, step, gradient, steps: int):
@@ -55,13 +66,16 @@ def errors(name="adam", spike=1.0, spread=1.0, **betas) -> dict[str, float | Non
     for state_format in ("16bit", "8bit"):
         tx = getattr(adam_jax, name)(1.0, state_format=state_format, **betas)
         found[state_format] = error(tx.init, recipes.step_of(tx))
-    for peer in recipes.installed_peers():
-        found[peer] = error(*recipes.peer(peer, 1.0, 0.0, **betas)) if name == "adam" else None
+    for label in installed_peers():
+        peer, options = PEERS[label]
+        found[label] = (
+            error(*recipes.peer(peer, 1.0, 0.0, **options, **betas)) if name == "adam" else None
+        )
     return found
 
 
 def main() -> None:
-    print("| Setting |", " | ".join(["16bit", "8bit", *recipes.installed_peers()]), "|")
+    print("| Setting |", " | ".join(["16bit", "8bit", *installed_peers()]), "|")
     for label, setting in SETTINGS.items():
         cells = ["" if e is None else f"{e:.1%}" for e in errors(**setting).values()]
         print(f"| {label} | {' | '.join(cells)} |", flush=True)

@@ -21,7 +21,7 @@ CHAINS = (
     "master",
     "average",
 )
-# Other 8-bit Adams, and the function that each must have.
+# Other 8-bit Adams, and the function that each must have. flashoptim-jax is a third party's port.
 _PEERS = {"flashoptim_jax": "flash_adamw", "rollfast": "adamw8"}
 
 
@@ -30,14 +30,16 @@ def installed_peers() -> list[str]:
     return [name for name in present if hasattr(importlib.import_module(name), _PEERS[name])]
 
 
-def peer(name: str, rate, weight_decay, **betas):
+def peer(name: str, rate, weight_decay, **options):
     """The peer's `init`, and its step from (params, state, grads) to (params, state)."""
     make = getattr(importlib.import_module(name), _PEERS[name])
     if name == "rollfast":
-        tx = make(rate, weight_decay=weight_decay, **betas)
+        tx = make(rate, weight_decay=weight_decay, **options)
         return tx.init, step_of(tx)
+    # It refuses master bits on float32 weights, and on bfloat16 ones they are work that the other
+    # contenders do not do.
     fused = jax.default_backend() == "gpu"
-    return make(rate, weight_decay=weight_decay, master_weight_bits=None, fused=fused, **betas)
+    return make(rate, weight_decay=weight_decay, master_weight_bits=None, fused=fused, **options)
 
 
 def step_of(tx):

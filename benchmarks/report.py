@@ -3,14 +3,14 @@
 from pathlib import Path
 
 HEADER = (
-    "| Tree | Interface | Optimizer | Weights | Contender | ms | Spread | × Optax | Floor, ms "
-    "| State bytes | Temporary bytes |\n" + "|---" * 11 + "|"
+    "| Tree | Interface | Optimizer | Weights | Contender | ms | Spread | × Optax "
+    "| Share of x += y's bandwidth | State bytes | Temporary bytes |\n" + "|---" * 11 + "|"
 )
 # rollfast is left out, as its bar would dwarf the others.
 LABELS = {
     "optax": "optax.adamw",
     "torch": "PyTorch, fused",
-    "flashoptim_jax": "FlashOptim, 8-bit",
+    "flashoptim_jax": "flashoptim-jax, no master bits",
     "auto": "adam_jax, default",
     "16bit": 'adam_jax, "16bit"',
     "8bit": 'adam_jax, "8bit"',
@@ -23,7 +23,7 @@ def table_row(row: dict) -> str:
         f"{row['seconds'] * 1e3:.4g}",
         f"{row['spread']:.0%}",
         f"{row['speedup']:.2f}",
-        "" if row["floor_seconds"] is None else f"{row['floor_seconds'] * 1e3:.3g}",
+        "" if row["share_of_bandwidth"] is None else f"{row['share_of_bandwidth']:.0%}",
         f"{row['state_bytes']:,}",
         "" if row["temporary_bytes"] is None else f"{row['temporary_bytes']:,}",
     ]

@@ -1,4 +1,4 @@
-"""Times adam_jax beside Optax, PyTorch's fused AdamW, and the floor that memory sets."""
+"""Times adam_jax beside Optax, PyTorch's fused AdamW and other 8-bit Adams."""
 
 import argparse
 import functools
@@ -76,7 +76,7 @@ def seconds_per_call(call, repeats: int = 1) -> float:
 
 @functools.cache
 def _memory_probe():
-    """x += y on arrays that no cache holds: of the simple loops, it moves the most bytes."""
+    """The bandwidth of x += y on large arrays. It is no bound: on a CPU a step can beat it."""
     parts, size = (1, 8 * PROBE_BYTES) if jax.default_backend() == "gpu" else (32, PROBE_BYTES)
     x, y = ([jnp.ones(size // 4 // parts) for _ in range(parts)] for _ in range(2))
     add = jax.jit(optax.tree.add, donate_argnums=0)
@@ -135,7 +135,7 @@ def measure(case: Case, rounds: int) -> list[dict]:
                 "seconds": median,
                 "spread": (high - low) / median,
                 "speedup": np.median(np.divide(samples["optax"], samples[name])),
-                "floor_seconds": least_bytes / bytes_per_second
+                "share_of_bandwidth": least_bytes / median / bytes_per_second
                 if case.interface == "donated"
                 else None,
                 "bytes_per_second": bytes_per_second,

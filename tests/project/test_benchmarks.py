@@ -2,11 +2,13 @@
 
 import json
 import sys
+import types
 
+import numpy as np
 import optax
 import pytest
 
-from benchmarks import contenders, precision, rows, speed
+from benchmarks import contenders, precision, recipes, rows, speed
 
 
 def test_speed_benchmark(tmp_path, monkeypatch):
@@ -48,3 +50,17 @@ def test_rows_benchmark(monkeypatch, capsys):
 def test_precision_benchmark():
     errors = precision.errors()
     assert 0 < errors["16bit"] < 0.015 < errors["8bit"] < 0.25
+
+
+def test_the_precision_benchmark_tries_both_of_rollfasts_roundings(monkeypatch):
+    roundings = []
+
+    def adamw8(rate, weight_decay, block_size, stochastic_rounding):
+        roundings.append(stochastic_rounding)
+        return optax.adam(rate)
+
+    monkeypatch.setitem(sys.modules, "rollfast", types.SimpleNamespace(adamw8=adamw8))
+    monkeypatch.setattr(recipes, "installed_peers", lambda: ["rollfast"])
+    monkeypatch.setattr(precision, "last_updates", lambda *arguments: np.ones(1))
+    assert "rollfast, stochastic" in precision.errors()
+    assert sorted(roundings) == [False, True]
