@@ -15,6 +15,7 @@ import adam_jax
 from tests import reference
 from tests.helpers import (
     FORMATS,
+    OPTAX_NAMES,
     OPTIMIZERS,
     PACKED,
     adam_chain,
@@ -51,10 +52,17 @@ def reload(request, tmp_path_factory):
     return {"orbax": through_orbax, "flax": through_flax}[request.param]
 
 
-# test_optax_parity.py compares the layouts of all the optimizers.
-@pytest.mark.parametrize("name", ["adamw", "amsgrad", "rmsprop", "lion"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        if name in ("adamw", "amsgrad", "rmsprop", "lion")
+        else pytest.param(name, marks=pytest.mark.slow)
+        for name in OPTAX_NAMES
+    ],
+)
 def test_a_run_moves_between_optax_and_us(name, reload):
-    options = {"momentum": 0.9} if name == "rmsprop" else {}
+    options = {"momentum": 0.9} if name in ("sgd", "rmsprop") else {}
     pair = [
         getattr(lib, name)(optax.linear_schedule(0.1, 0, 20), **options)
         for lib in (optax, adam_jax)

@@ -1,7 +1,6 @@
 """Optax's names give Optax's signatures, steps and states."""
 
 import inspect
-import itertools
 import subprocess
 import sys
 
@@ -19,7 +18,7 @@ STAGES = ["scale_by_adam", "scale_by_adamax", "scale_by_learning_rate", "add_dec
 BETAS = {"b1": 0.8, "b2": 0.95, "eps": 1e-3}
 CASES = [
     *((name, {"learning_rate": 0.01}) for name in OPTAX_NAMES if name != "radam"),
-    ("radam", {"b2": 0.9, "eps_root": 1e-2, "nesterov": True}),  # Optax's is inexact at 0.999.
+    ("radam", {"b2": 0.9, "eps_root": 1e-2, "nesterov": True}),
     ("adabelief", {**BETAS, "eps_root": 1e-2, "weight_decay": 0.1, "nesterov": True}),
     ("lamb", {**BETAS, "weight_decay": DECAY}),
     ("add_decayed_weights", {"weight_decay": 0.1, "mask": {"w": True, "rest": False}}),
@@ -45,25 +44,47 @@ CASES = [
     ("scale_by_adam", {**BETAS, "eps_root": 1e-2, "nesterov": True}),
     ("scale_by_adamax", BETAS),
 ]
+DTYPES = [np.float32, np.complex64, np.float64]
 
 
-OTHER_DTYPES = zip(CASES, itertools.cycle([np.complex64, np.float64]))
+def in_each_dtype(cases):
+    """Every other case is slow in float64, and the rest are slow in complex64."""
+    return [
+        pytest.param(*case, dtype, marks=[pytest.mark.slow] * (dtype == DTYPES[2 - index % 2]))
+        for index, case in enumerate(cases)
+        for dtype in DTYPES
+    ]
 
 
-@pytest.mark.parametrize(
-    ("case", "dtype"), [*itertools.product(CASES, [np.float32]), *OTHER_DTYPES]
-)
-def test_each_step_matches(case, dtype):
-    name, options = case
+def run_on(series, tx):
+    grads = {"w": series[:, 1:], "rest": {"b": series[:, 0]}}
+    return run(tx, grads, jax.tree.map(lambda g: g[-1], grads))
+
+
+@pytest.mark.parametrize(("name", "options", "dtype"), in_each_dtype(CASES))
+def test_each_step_matches(name, options, dtype):
     options = options if name in STAGES else {"learning_rate": RATE, **options}
     series = noisy(30, 9, dtype=dtype)
-    grads = {"w": series[:, 1:], "rest": {"b": series[:, 0]}}
-    params = jax.tree.map(lambda g: g[-1], grads)
     with jax.enable_x64(dtype == np.float64):
-        ours, theirs = (
-            run(getattr(lib, name)(**options), grads, params) for lib in (adam_jax, optax)
-        )
+        ours, theirs = (run_on(series, getattr(lib, name)(**options)) for lib in (adam_jax, optax))
         assert types(ours) == types(theirs)
+    assert_each_leaf_is_close(ours, theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_radam_at_its_defaults(dtype):
+    """Optax's warm-up is inexact in float32 at b2 = 0.999, so it runs in float64 here."""
+    series = noisy(30, 9, dtype=dtype)
+    with jax.enable_x64(dtype == np.float64):
+        ours = run_on(series, adam_jax.radam(0.01))
+        assert types(ours) == types(run_on(series, optax.radam(0.01)))
+    with jax.enable_x64():
+        theirs = run_on(series.astype(np.result_type(dtype, np.float64)), optax.radam(0.01))
+    assert_each_leaf_is_close(*jax.device_get((ours, theirs)))
+
+
+def assert_each_leaf_is_close(ours, theirs):
     for actual, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         chex.assert_trees_all_close(
             actual, expected, rtol=1e-4, atol=1e-5 * abs(np.array(expected)).max()
