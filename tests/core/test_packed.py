@@ -104,6 +104,14 @@ def test_a_frozen_leaf_keeps_its_moments(state_format):
     np.testing.assert_allclose(after.mean(), 0.1, rtol=0.05)
 
 
+@pytest.mark.slow
+def test_each_moment_beyond_the_8_bit_range_keeps_its_ratio(state_format):
+    _, params, state = run(optax.adam(1.0), np.full((50, 1024), 1e12, np.float32))
+    tx = adam_jax.adam(1.0, state_format=state_format)
+    update, _ = tx.update(jnp.zeros(1024), adam_jax.convert_state(state, tx.init(params)))
+    np.testing.assert_allclose(update, -0.9, rtol=0.25)
+
+
 def test_float64_weights(state_format, x64):
     grads = np.float64([[1], [1e300]]) * np.ones((1, 2, 256))
     updates = updates_of(adam_jax.adam(1.0, state_format=state_format), grads)
