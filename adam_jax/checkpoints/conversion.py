@@ -1,7 +1,9 @@
 """Moves optimizer state to another format, or to a model that has changed."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,9 @@ from adam_jax.checkpoints.entries import Entry, read_both
 from adam_jax.checkpoints.matching import difference
 from adam_jax.storage import placement
 from adam_jax.storage.dtypes import is_complex, is_narrow
+from adam_jax.storage.formats import MOMENTS_8BIT
 from adam_jax.storage.rounding import HALF, round_moment
+from adam_jax.trees import Names
 
 
 def convert_state(
@@ -49,42 +53,60 @@ def convert_state(
     unused = [source for source in sources if source.role == "data" and source not in taken]
     chosen = {t: reset(t.label) if reset and t.role != "scale" else False for t in targets}
 
-    def old_value(target: Entry) -> Array | None:
+    def origin(target: Entry) -> Entry | None:
+        """Where the target's value comes from. It is decoded later, as all at once may not fit."""
         if chosen[target] is True:
             return _fresh(target)
         if source := paired.get(target):
             matching.check_same_meaning(source, target)
-            return source.value()
+            return source
         if target.role == "low bits":
-            return _no_low_bits(target, sources)
+            return dataclasses.replace(target, array=_no_low_bits(target, sources))
         if target.role == "data":
             matching.check_unambiguous(target, unused)
             return None
-        return matching.run_step(target, sources, targets, paired)
+        count = matching.run_step(target, sources, targets, paired)
+        return None if count is None else dataclasses.replace(target, array=count)
 
-    def new_value(target: Entry) -> Array:
-        if (value := values[target]) is None:
-            return _fresh(target)
+    def value_for(target: Entry) -> Array:
+        value = (origins[target] or _fresh(target)).value()
         value = _resized(_same_kind(value, target), target, resize)
-        if chosen[target] is False:
+        if isinstance(chosen[target], bool):
             return value
-        return jnp.where(chosen[target], _fresh(target).astype(value.dtype), value)
+        return jnp.where(chosen[target], _fresh(target).value().astype(value.dtype), value)
 
-    values = {target: old_value(target) for target in targets if target.role != "scale"}
-    missing = [target for target, value in values.items() if value is None]
+    origins = {target: origin(target) for target in targets if target.role != "scale"}
+    missing = [target for target, source in origins.items() if source is None]
     _check_asked_for([] if add else missing, [] if drop else unused)
 
     # Moments that stay in their packed format keep their scale, and so their bits.
-    scales = {t.part: s.mu_scale for t, s in paired.items() if t.packed and t.packed == s.packed}
-    arrays = []
-    for held in leaves:
-        first, scale = held[0], scales.get(held[0].part, 1.0)
+    kept = {t.part: s.mu_scale for t, s in paired.items() if t.packed and t.packed == s.packed}
+
+    @functools.cache
+    def scale_of(part: Names) -> ArrayLike:
+        if part in kept:
+            return kept[part]
+        scaled = (x for x in leaves if x[0].part == part and x[0].packed == MOMENTS_8BIT)
+        return _fitting_scale(map(value_for, held) for held in scaled)
+
+    def converted(held: list[Entry]) -> Array:
+        first = held[0]
         if first.role == "scale":
-            array = jnp.asarray(scale, first.array.dtype)
+            array = jnp.asarray(scale_of(first.part), first.array.dtype)
         else:
-            array = _stored(list(map(new_value, held)), first, scale)
-        arrays.append(placement.placed_like(array, first.array))
-    return jax.tree.unflatten(jax.tree.structure(like), arrays)
+            array = _stored(list(map(value_for, held)), first, scale_of(first.part))
+        return placement.placed_like(array, first.array)
+
+    return jax.tree.unflatten(jax.tree.structure(like), map(converted, leaves))
+
+
+def _fitting_scale(moments: Iterable[Iterable[Array]]) -> Array:
+    """A `mu_scale` at which most of m is in the fine, even notches. Early in a run, 1 is not."""
+    ratios = [jnp.float32(1)]
+    for mu, nu in moments:
+        ratio = jnp.where(nu > 0, abs(mu) / jnp.sqrt(nu), 0)
+        ratios.append(2 * jnp.nan_to_num(ratio, posinf=0).clip(max=7).sum() / max(ratio.size, 1))
+    return functools.reduce(jnp.maximum, ratios)
 
 
 def _check_asked_for(missing: list[Entry], lost: list[Entry]) -> None:
@@ -119,13 +141,13 @@ def _resized(value: Array, target: Entry, allowed: bool) -> Array:
         shapes = f"shape {value.shape}, not {shape}"
         raise difference(f"{target.label} has {shapes}. Pass resize=True to cut or extend it")
     overlap = tuple(map(slice, map(min, value.shape, shape)))
-    return _fresh(target).astype(value.dtype).at[overlap].set(value[overlap])
+    return _fresh(target).value().astype(value.dtype).at[overlap].set(value[overlap])
 
 
-def _fresh(target: Entry) -> Array:
+def _fresh(target: Entry) -> Entry:
     if isinstance(target.array, jax.ShapeDtypeStruct):
         raise ValueError("New entries take their values from `like`. Pass optimizer.init(params).")
-    return target.value()
+    return target
 
 
 def _same_kind(value: Array, target: Entry) -> Array:

@@ -172,13 +172,6 @@ def test_a_checkpoint_whose_nu_has_overflowed_gives_no_nan(name):
     assert abs(run(ours, np.ones((3, 1), np.float32), state=state)[0]).max() < 1e-3
 
 
-def test_moments_beyond_the_8_bit_range_keep_their_ratio():
-    _, params, state = run(optax.adam(1.0), np.full((50, 1024), 1e12, np.float32))
-    tx = adam_jax.adam(1.0, state_format="8bit")
-    update, _ = tx.update(jnp.zeros(1024), adam_jax.convert_state(state, tx.init(params)))
-    np.testing.assert_allclose(update.mean(), -0.9, rtol=0.15)
-
-
 @pytest.mark.parametrize(
     ("like", "message"),
     [

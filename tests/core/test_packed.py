@@ -104,7 +104,6 @@ def test_a_frozen_leaf_keeps_its_moments(state_format):
     np.testing.assert_allclose(after.mean(), 0.1, rtol=0.05)
 
 
-@pytest.mark.slow
 def test_each_moment_beyond_the_8_bit_range_keeps_its_ratio(state_format):
     _, params, state = run(optax.adam(1.0), np.full((50, 1024), 1e12, np.float32))
     tx = adam_jax.adam(1.0, state_format=state_format)
