@@ -11,6 +11,18 @@ os.environ.setdefault(
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("quick")
+OTHER_TRACES = jax.make_user_context(False)  # Under it, jit reuses no trace from outside.
+
+
+@pytest.fixture(params=["cpu", "default"])
+def either_arithmetic(request, monkeypatch):
+    """Runs a test with the CPU's branch of each `platform_dependent`, and with a GPU's."""
+    if request.param == "cpu":
+        yield
+        return
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, default, **_: default(*x))
+    with OTHER_TRACES(True):
+        yield
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def _update(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
             noise = {name: draws.even(next(streams)) for name in bound.stage.slots}
         slots = _Slots(bound, arrays, noise, g)
         at = Context(bound.t, slots.keep, gradient if bound.sees_gradient else None, weight)
-        g = slots.checked(bound.stage.update(_guarded(g, bound), Values(**slots.old), at))
+        g = slots.checked(bound.stage.update(slots.input, Values(**slots.old), at))
         if bound.correction:
             g = bound.correction.update(g, Values(), at)
         stored.append(slots.stored)
@@ -105,39 +105,42 @@ def update_dtype(writer: Writer, leaf: Leaf) -> np.dtype:
     return writer.dtype(gradient.dtype, (gradient if leaf.weight is None else leaf.weight).dtype)
 
 
-def _guarded(g: Array, bound: Bound) -> Array:
-    """`g`, cut to a size at which no slot can overflow, and NaN where it is not finite."""
-    if not bound.stage.slots:
-        return g
+def _limited(g: Array, power: int, storage: Format) -> Array:
+    """`g`, cut to a size at which its `power` cannot overflow."""
     if is_complex(g.dtype):
-        return jax.lax.complex(_guarded(g.real, bound), _guarded(g.imag, bound))
-    nan_unless_finite = 0 * g
-    if powers := [slot.power for slot in bound.stage.slots.values() if isinstance(slot, Size)]:
-        exponent = min(jnp.finfo(g.dtype).maxexp, bound.format.largest_exponent)
-        largest = min(2.0 ** ((exponent - 2) // max(powers)), bound.format.largest_gradient)
-        g = jax.lax.clamp(np.array(-largest, g.dtype), g, np.array(largest, g.dtype))
-    return g + nan_unless_finite
+        return jax.lax.complex(_limited(g.real, power, storage), _limited(g.imag, power, storage))
+    exponent = min(jnp.finfo(g.dtype).maxexp, storage.largest_exponent)
+    largest = np.array(min(2.0 ** ((exponent - 2) // power), storage.largest_gradient), g.dtype)
+    return jax.lax.clamp(-largest, g, largest)
 
 
 class _Slots:
     """Loads one stage's state for one leaf, and collects what the stage keeps."""
 
     def __init__(self, bound: Bound, stored: Arrays, noise: Arrays | None, g: Array) -> None:
-        self.bound, self.noise, self.shape, self.dtype = bound, noise, g.shape, g.dtype
-        self.sizes = [name for name, slot in bound.stage.slots.items() if isinstance(slot, Size)]
+        self.bound, self.noise, self.g = bound, noise, g
+        powers = {n: slot.power for n, slot in bound.stage.slots.items() if isinstance(slot, Size)}
+        self.sizes = list(powers)
         self.old = self._widened(bound.format.load(stored, bound.old_scalars))
         self.stored = dict(stored)
         self.kept: Arrays = {}
+        # 0·g is NaN where g is infinite. Limiting would hide that, so `keep` adds it to the sizes.
+        # Added to the input as well, it would make a CPU keep a copy of that.
+        if powers:
+            self.input = _limited(g, max(powers.values()), bound.format)
+        else:
+            self.input = g + 0 * g if stored else g
 
     def keep(self, **values: Array) -> Values:
         storage, scalars = self.bound.format, self.bound.new_scalars
         for name, value in values.items():
-            if name in self.kept or name not in self.old or jnp.shape(value) != self.shape:
+            if name in self.kept or name not in self.old or jnp.shape(value) != self.g.shape:
                 raise self._misuse()
         exact = self._widened(values)
-        for name in self.sizes:
+        for name in filter(exact.__contains__, self.sizes):
+            exact[name] += (0 * self.g).real
             # A checkpoint of Optax's may hold an overflowed size, which fading would make NaN.
-            if name in exact and storage.largest_gradient == np.inf:
+            if storage.largest_gradient == np.inf:
                 exact[name] = jax.lax.select(self.old[name] == np.inf, self.old[name], exact[name])
         arrays = storage.store(exact, self.stored, scalars, self.noise)
         self.stored |= arrays
@@ -153,13 +156,13 @@ class _Slots:
         return Values(**self.kept)
 
     def checked(self, output: Array) -> Array:
-        if self.kept.keys() != self.old.keys() or getattr(output, "shape", None) != self.shape:
+        if self.kept.keys() != self.old.keys() or getattr(output, "shape", None) != self.g.shape:
             raise self._misuse()
         return output
 
     def _widened(self, values: Arrays) -> Arrays:
         real = self.bound.t.dtype
-        return {n: cast(x, real if n in self.sizes else self.dtype) for n, x in values.items()}
+        return {n: cast(x, real if n in self.sizes else self.g.dtype) for n, x in values.items()}
 
     def _misuse(self) -> TypeError:
         stage = self.bound.stage

@@ -88,7 +88,9 @@ class Rectified(Moments):
     def update(self, g: Array, old: Values, at: Context) -> Array:
         new = at.keep(**self.averages(g, old))
         ready, r = self.rectifier(at.t)
-        divisor = jnp.where(ready, self.divisor(new.nu) * (1 / r), jnp.sqrt(self.b2.correction))
+        # An infinite gradient makes v NaN, which must show even while v is left out.
+        warm_up = jnp.where(jnp.isnan(new.nu), new.nu, jnp.sqrt(self.b2.correction))
+        divisor = jnp.where(ready, self.divisor(new.nu) * (1 / r), warm_up)
         return self.direction(new.mu, g, at.t) / divisor
 
     def rectifier(self, t: Array) -> tuple[Array, Array]:

@@ -135,7 +135,7 @@ def test_the_state_format_reaches_every_part(state_format, dtype, sizes):
 
 def test_16_bit_state_of_an_optax_part_does_not_stick():
     tx = adam_jax.chain(optax.ema(0.9999, debias=False), state_format="16bit")
-    _, _, (state,) = run(tx, np.ones((5000, 1024), np.float32))
+    _, _, (state, _) = run(tx, np.ones((5000, 1024), np.float32))
     assert state.ema.dtype == jnp.bfloat16
     np.testing.assert_allclose(np.float64(state.ema).mean(), 1 - 0.9999**5000, rtol=0.01)
 

@@ -263,11 +263,11 @@ def test_a_touched_row_is_rescaled_once():
     tx, table = adam_jax.adam(0.1, state_format="8bit"), jnp.ones((3, 4096))
     update = jax.jit(lambda state, rows: tx.update(table[:2], state, table, rows=rows)[1])
     states = [tx.init(table)]
-    for _ in range(12):
+    for _ in range(60):
         states.append(update(states[-1], np.int32([0, 1])))
     assert len({float(state[0].mu_scale) for state in states[1:]}) > 1
     means = [adam_jax.read_moments(state)[0][0].mean() for state in states]
-    np.testing.assert_allclose(means, 1 - 0.9 ** np.arange(13), rtol=0.02)
+    np.testing.assert_allclose(means, 1 - 0.9 ** np.arange(61), rtol=0.02)
 
 
 def test_rows_and_indices_that_are_sharded_on_an_explicit_mesh():
