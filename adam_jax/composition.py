@@ -6,13 +6,14 @@ from typing import Literal
 import optax
 
 from adam_jax.engine.foreign import Foreign
-from adam_jax.engine.pipeline import Part, Parts, Pipeline, Stored
+from adam_jax.engine.pipeline import Part, Parts, Pipeline
+from adam_jax.engine.printing import printable
+from adam_jax.engine.stage_part import StagePart
 from adam_jax.engine.transformation import (
     Transformation,
     from_pipeline,
     from_stages,
     pipeline_of,
-    printable,
 )
 from adam_jax.features.master import Master
 from adam_jax.stages.base import Stage
@@ -55,12 +56,12 @@ def transformation(stage: Stage, *, state_format: StateFormat = "auto") -> Trans
 
     `chain` takes a stage as it is. This is for `optax.chain`, or for a format of the stage's own.
     """
-    return from_stages(Stored.of(stage, state_format), writer=PassOn())
+    return from_stages(StagePart.of(stage, state_format), writer=PassOn())
 
 
 def _parts_of(part: optax.GradientTransformation | optax.MultiSteps | Stage) -> Parts:
     if isinstance(part, Stage):
-        return Stored.of(part)
+        return StagePart.of(part)
     if pipeline := pipeline_of(part):
         return pipeline.as_inner().parts
     if isinstance(part, type) or not (hasattr(part, "init") and hasattr(part, "update")):
@@ -78,11 +79,11 @@ def _placed(parts: list[Part], place: int) -> Part:
     def stages(some: list[Part]) -> list[Stage | None]:
         return [stage for part in some for stage in _stages_of(part)]
 
-    if not isinstance(part := parts[place], Stored):
+    if not isinstance(part := parts[place], StagePart):
         return part
     stage = part.stage.between(stages(parts[:place]), stages(parts[place + 1 :]))
     return dataclasses.replace(part, stage=stage)
 
 
 def _stages_of(part: Part) -> list[Stage | None]:
-    return [*filter(None, (part.stage, part.correction))] if isinstance(part, Stored) else [None]
+    return [*filter(None, (part.stage, part.correction))] if isinstance(part, StagePart) else [None]

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from jax.typing import DTypeLike
 from optax import ScalarOrSchedule
 
-from adam_jax.engine.pipeline import Stored
-from adam_jax.engine.transformation import Arguments, Transformation, from_stages, printable
+from adam_jax.engine.printing import Arguments, printable
+from adam_jax.engine.stage_part import StagePart
+from adam_jax.engine.transformation import Transformation, from_stages
 from adam_jax.features.masks import Mask
 from adam_jax.hyperparameters import Decay, Number
 from adam_jax.stages.adam import Belief, MaxMoments, Moments, Rectified
@@ -24,7 +25,7 @@ from adam_jax.storage.writers import like_gradient, rounding_if, shared_or_wide
 
 
 def _corrected_optimizer(
-    moments: Stored, *then: Stage | Stored, rate: ScalarOrSchedule, round_updates: bool
+    moments: StagePart, *then: Stage | StagePart, rate: ScalarOrSchedule, round_updates: bool
 ) -> Transformation:
     moments = dataclasses.replace(moments, correction=correction_for(moments.stage))
     stages = moments, *then, learning_rate_stage(rate)
@@ -77,7 +78,9 @@ def adam(
             are kept on average. `update` needs `params` for that.
     """
     decays = _decay("b1", b1, bias_correction), _decay("b2", b2, bias_correction)
-    moments = Stored.of(Moments(*decays, eps, eps_root, nesterov, eps_hat), state_format, mu_dtype)
+    moments = StagePart.of(
+        Moments(*decays, eps, eps_root, nesterov, eps_hat), state_format, mu_dtype
+    )
     return _corrected_optimizer(moments, rate=learning_rate, round_updates=round_updates)
 
 
@@ -106,8 +109,10 @@ def adamw(
     with True where they decay, or a function that makes one from them. The rest is as in `adam`.
     """
     decays = _decay("b1", b1, bias_correction), _decay("b2", b2, bias_correction)
-    moments = Stored.of(Moments(*decays, eps, eps_root, nesterov, eps_hat), state_format, mu_dtype)
-    decay = Stored.of(WeightDecay(weight_decay), mask=mask)
+    moments = StagePart.of(
+        Moments(*decays, eps, eps_root, nesterov, eps_hat), state_format, mu_dtype
+    )
+    decay = StagePart.of(WeightDecay(weight_decay), mask=mask)
     return _corrected_optimizer(moments, decay, rate=learning_rate, round_updates=round_updates)
 
 
@@ -148,7 +153,7 @@ def adamax(
     m, c1 and the arguments are as in `adam`. A step is at most learning_rate·(1 − b1) /
     (1 − b1/b2), given b1 < b2. The paper uses a rate of 0.002 and no eps.
     """
-    moments = Stored.of(InfinityNorm(b1, b2, eps), state_format)
+    moments = StagePart.of(InfinityNorm(b1, b2, eps), state_format)
     return _corrected_optimizer(moments, rate=learning_rate, round_updates=round_updates)
 
 
@@ -165,8 +170,8 @@ def adamaxw(
     round_updates: bool = True,
 ) -> Transformation:
     """`adamax` with the weight decay of `adamw`."""
-    moments = Stored.of(InfinityNorm(b1, b2, eps), state_format)
-    decay = Stored.of(WeightDecay(weight_decay), mask=mask)
+    moments = StagePart.of(InfinityNorm(b1, b2, eps), state_format)
+    decay = StagePart.of(WeightDecay(weight_decay), mask=mask)
     return _corrected_optimizer(moments, decay, rate=learning_rate, round_updates=round_updates)
 
 
@@ -189,7 +194,7 @@ def lp_adam(
     p = 2 is `adam` with b2², and a large p approaches `adamax`. The state's `nu` holds
     v^(1/p), which cannot overflow. There is no `"8bit"` format.
     """
-    moments = Stored.of(LpNorm(p, b1, b2, eps), state_format)
+    moments = StagePart.of(LpNorm(p, b1, b2, eps), state_format)
     return _corrected_optimizer(moments, rate=learning_rate, round_updates=round_updates)
 
 
@@ -220,7 +225,7 @@ def amsgrad(
     """
     decays = _decay("b1", b1, bias_correction_mu), _decay("b2", b2, bias_correction_nu)
     stage = MaxMoments(*decays, eps, eps_root, eps_hat=eps_hat, raw_max=raw_max)
-    moments = Stored.of(stage, state_format, mu_dtype)
+    moments = StagePart.of(stage, state_format, mu_dtype)
     return _corrected_optimizer(moments, rate=learning_rate, round_updates=round_updates)
 
 
@@ -245,11 +250,11 @@ def adabelief(
 
     The rest is as in `adamw`, but there is no `"8bit"` format.
     """
-    moments = Stored.of(Belief(b1, b2, eps, eps_root, nesterov), state_format)
+    moments = StagePart.of(Belief(b1, b2, eps, eps_root, nesterov), state_format)
     decay = (
         []
         if weight_decay is None
-        else [Stored.of(WeightDecay(weight_decay), mask=weight_decay_mask)]
+        else [StagePart.of(WeightDecay(weight_decay), mask=weight_decay_mask)]
     )
     return _corrected_optimizer(moments, *decay, rate=learning_rate, round_updates=round_updates)
 
@@ -276,7 +281,7 @@ def radam(
     The rest is as in `adam`.
     """
     stage = Rectified(b1, b2, eps, eps_root, nesterov, threshold=threshold)
-    moments = Stored.of(stage, state_format)
+    moments = StagePart.of(stage, state_format)
     return _corrected_optimizer(moments, rate=learning_rate, round_updates=round_updates)
 
 
@@ -300,8 +305,8 @@ def lamb(
 
     The ratio is 1 if either norm is 0. The rest is as in `adamw`.
     """
-    moments = Stored.of(Moments(b1, b2, eps, eps_root), state_format)
-    then = Stored.of(WeightDecay(weight_decay), mask=mask), TrustRatio()
+    moments = StagePart.of(Moments(b1, b2, eps, eps_root), state_format)
+    then = StagePart.of(WeightDecay(weight_decay), mask=mask), TrustRatio()
     return _corrected_optimizer(moments, *then, rate=learning_rate, round_updates=round_updates)
 
 
@@ -325,8 +330,8 @@ def lion(
     The arguments are as in `adamw`, but there is no `"8bit"` format.
     """
     return from_stages(
-        Stored.of(Lion(b1, b2), state_format, mu_dtype),
-        Stored.of(WeightDecay(weight_decay), mask=mask),
+        StagePart.of(Lion(b1, b2), state_format, mu_dtype),
+        StagePart.of(WeightDecay(weight_decay), mask=mask),
         learning_rate_stage(learning_rate),
         writer=rounding_if(round_updates),
     )
@@ -359,9 +364,11 @@ def rmsprop(
     kind = StandardDeviation if centered else RootMeanSquare
     stage = kind(_decay("decay", decay, bias_correction), eps, initial_scale, eps_in_sqrt)
     return from_stages(
-        Stored.of(stage, state_format),
+        StagePart.of(stage, state_format),
         learning_rate_stage(learning_rate),
-        Stored.of(Identity() if momentum is None else Momentum(momentum, nesterov), state_format),
+        StagePart.of(
+            Identity() if momentum is None else Momentum(momentum, nesterov), state_format
+        ),
         writer=rounding_if(round_updates),
     )
 
@@ -385,7 +392,7 @@ def sgd(
     """
     stage = NoMomentum() if momentum is None else Momentum(momentum, nesterov)
     return from_stages(
-        Stored.of(stage, state_format, accumulator_dtype),
+        StagePart.of(stage, state_format, accumulator_dtype),
         learning_rate_stage(learning_rate),
         writer=rounding_if(round_updates, like_gradient if momentum is None else shared_or_wide),
     )

@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from adam_jax import replay
-from adam_jax.features import rows
+from adam_jax.features import row_inputs, rows
 from adam_jax.features.masks import Mask, flags_of
 
 _KEEP_VALUES = ("copy", "reshard", "sharding_constraint", "stop_gradient")
@@ -121,7 +121,7 @@ def _terms(equation: core.JaxprEqn, inputs: list[Array | _Sparse]) -> list[_Rows
 
 
 def _whole(value: Array | _Sparse) -> Array:
-    return rows.replicated(jnp.asarray(_dense(value)))
+    return row_inputs.replicated(jnp.asarray(_dense(value)))
 
 
 def _widened(indices: Array) -> Array:
@@ -166,13 +166,13 @@ def _cast(terms: list[_Rows], old: jnp.dtype, result: ShapedArray) -> list[_Rows
 
 def _summed(terms: list[_Rows], size: int) -> _Rows:
     values, indices = (jnp.concatenate(parts) for parts in zip(*terms, strict=True))
-    return _Rows(*rows.merged(values, indices, size))
+    return _Rows(*row_inputs.merged(values, indices, size))
 
 
 def _row_gradient(terms: list[_Rows], table: ShapedArray) -> _Rows:
     size, *row = table.shape
     nothing = _Rows(jnp.zeros((0, *row), table.dtype), jnp.zeros(0, jnp.int32))
-    values, indices = rows.padded(*_summed(terms or [nothing], size), size)
+    values, indices = row_inputs.padded(*_summed(terms or [nothing], size), size)
     values = values.astype(table.dtype)
     read = (values != 0).any(range(1, values.ndim))
     return _Rows(values, jnp.where(read, indices, rows.PADDING))
@@ -241,7 +241,7 @@ def value_and_row_grad(
         for place in places:
             gradient, table = outputs[first_gradient + place], types[place]
             if isinstance(gradient, _Sparse):
-                # Against an unused leaf of one row, any number of rows would broadcast.
+                # An unused leaf of one row stays dense, as any rows would broadcast against it.
                 if gradient.terms or table.shape[0] > 1 or tables is not None:
                     outputs[first_gradient + place], by_row[place] = _row_gradient(
                         gradient.terms, table

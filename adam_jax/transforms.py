@@ -5,8 +5,9 @@ from typing import Literal
 from jax.typing import DTypeLike
 from optax import ScalarOrSchedule
 
-from adam_jax.engine.pipeline import Stored
-from adam_jax.engine.transformation import Transformation, from_stages, printable
+from adam_jax.engine.printing import printable
+from adam_jax.engine.stage_part import StagePart
+from adam_jax.engine.transformation import Transformation, from_stages
 from adam_jax.features.masks import Mask
 from adam_jax.hyperparameters import Number
 from adam_jax.stages.adam import Moments
@@ -37,7 +38,7 @@ def scale_by_moments(
     With `eps_hat`, c2 is left out here. m, v, c2 and the arguments are those of `adam`.
     """
     stage = Moments(b1, b2, eps, eps_root, nesterov, eps_hat)
-    return from_stages(Stored.of(stage, state_format), writer=PassOn())
+    return from_stages(StagePart.of(stage, state_format), writer=PassOn())
 
 
 @printable
@@ -48,7 +49,7 @@ def scale_by_infinity_norm(
 
     It emits m / u.
     """
-    return from_stages(Stored.of(InfinityNorm(b1, b2, eps), state_format), writer=PassOn())
+    return from_stages(StagePart.of(InfinityNorm(b1, b2, eps), state_format), writer=PassOn())
 
 
 @printable
@@ -61,7 +62,7 @@ def scale_by_lp_norm(
     state_format: StateFormat = "auto",
 ) -> Transformation:
     """The step of `lp_adam`, before m is corrected. Follow it with `bias_correction`."""
-    return from_stages(Stored.of(LpNorm(p, b1, b2, eps), state_format), writer=PassOn())
+    return from_stages(StagePart.of(LpNorm(p, b1, b2, eps), state_format), writer=PassOn())
 
 
 @printable
@@ -100,7 +101,7 @@ def scale_by_adam(
 ) -> Transformation:
     """`scale_by_moments` and `bias_correction` as one stage, with Optax's state."""
     stage = Moments(b1, b2, eps, eps_root, nesterov, eps_hat)
-    moments = Stored.of(stage, state_format, mu_dtype, correction=correction_for(stage))
+    moments = StagePart.of(stage, state_format, mu_dtype, correction=correction_for(stage))
     return from_stages(moments, writer=PassOn())
 
 
@@ -110,14 +111,14 @@ def scale_by_adamax(
 ) -> Transformation:
     """`scale_by_infinity_norm` and `bias_correction` as one stage, with Optax's state."""
     stage = InfinityNorm(b1, b2, eps)
-    moments = Stored.of(stage, state_format, correction=correction_for(stage))
+    moments = StagePart.of(stage, state_format, correction=correction_for(stage))
     return from_stages(moments, writer=PassOn())
 
 
 @printable
 def add_decayed_weights(weight_decay: ScalarOrSchedule = 0.0, mask: Mask = None) -> Transformation:
     """Adds weight_decay·θ, in float32. The arguments are those of `adamw`."""
-    return from_stages(Stored.of(WeightDecay(weight_decay), mask=mask), writer=PassOn())
+    return from_stages(StagePart.of(WeightDecay(weight_decay), mask=mask), writer=PassOn())
 
 
 @printable

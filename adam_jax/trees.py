@@ -26,6 +26,11 @@ def names(path: KeyPath) -> Names:
     return tuple(keystr((key,), simple=True) for key in path)
 
 
+def with_fields(state: optax.OptState, fields: dict[str, optax.Params]) -> optax.OptState:
+    """`_replace`, for a state that need not be a NamedTuple if it has no fields."""
+    return state._replace(**fields) if fields else state
+
+
 def children(node: optax.Params) -> tuple[list[optax.Params], PyTreeDef]:
     return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
 

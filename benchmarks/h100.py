@@ -53,7 +53,8 @@ def placed(tree):
     def place(leaf):
         on_host = getattr(leaf, "memory_space", None) == jax.memory.Space.Host
         kind = "pinned_host" if on_host else "device"
-        sharding = jax.sharding.SingleDeviceSharding(_device(), memory_kind=kind)
+        # With a SingleDeviceSharding, a traced array would not know which memory it is in.
+        sharding = jax.NamedSharding(jax.sharding.Mesh([_device()], "x"), jax.P(), memory_kind=kind)
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     return jax.tree.map(place, tree)

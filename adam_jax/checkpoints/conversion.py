@@ -51,7 +51,7 @@ def convert_state(
     paired = matching.pairs(sources, targets)
     taken = set(paired.values())
     unused = [source for source in sources if source.role == "data" and source not in taken]
-    chosen = {t: reset(t.label) if reset and t.role != "scale" else False for t in targets}
+    chosen = {target: _to_reset(target, reset) for target in targets}
 
     def origin(target: Entry) -> Entry | None:
         """Where the target's value comes from. It is decoded later, as all at once may not fit."""
@@ -98,6 +98,11 @@ def convert_state(
         return placement.placed_like(array, first.array)
 
     return jax.tree.unflatten(jax.tree.structure(like), map(converted, leaves))
+
+
+def _to_reset(target: Entry, reset: Callable[[str], ArrayLike] | None) -> ArrayLike:
+    chosen = False if reset is None or target.role == "scale" else reset(target.label)
+    return chosen if jnp.ndim(chosen) or isinstance(chosen, jax.core.Tracer) else bool(chosen)
 
 
 def _fitting_scale(moments: Iterable[Iterable[Array]]) -> Array:

@@ -113,6 +113,8 @@ def _template(state: optax.OptState, field: str, own: set[str], part: Names, sco
     if packed:
         own = own - {"mu_scale", packed.field} | ({"mu", "nu"} if packed.field in own else set())
     role, kind = _role(field, own, fields, bool(packed)), frozenset(own - {"count"})
+    if field == "count" and getattr(state, "counts_steps", False):
+        role = "steps"
     entry = Entry(part, scope, kind, declared_kind(state), (field,), role, fields[field])
 
     if packed and field == packed.field:
@@ -148,7 +150,7 @@ def _role(field: str, own: set[str], fields: Mapping[str, object], packed: bool)
         if field == "step":  # That of `bias_correction`.
             return "steps"
     # Other counts, such as `apply_every`'s, may stand still or start again.
-    if field == "count" and own <= {"count", "hyperparams", *MOMENTS}:
+    if field == "count" and own <= {"count", "hyperparams", "ema", "v", "v_row", "v_col", *MOMENTS}:
         return "steps"
     return "steps" if field == "gradient_step" and ACCUMULATED in fields else "data"
 

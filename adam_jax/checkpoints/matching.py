@@ -1,7 +1,6 @@
 """Finds, for each value of a new state, the one in an old state that means the same."""
 
 import collections
-import itertools
 from collections.abc import Callable, Hashable
 
 import jax.numpy as jnp
@@ -9,6 +8,17 @@ from jax import Array
 
 from adam_jax.checkpoints.entries import ACCUMULATED, MOMENTS, Entry
 from adam_jax.storage.formats import MOMENTS_8BIT, NORM_8BIT, VARIANCE_16BIT
+
+# What two values must share besides their names, from the most to the least, and whether several
+# that share it may be paired in order.
+_LIKENESSES: list[tuple[Callable[[Entry], Hashable], bool]] = [
+    (lambda entry: (entry.declared, entry.scope), True),
+    (lambda entry: (entry.declared, entry.labels), True),
+    (lambda entry: entry.declared, False),
+    (lambda entry: entry.scope, True),
+    (lambda entry: entry.labels, True),
+    (lambda entry: None, False),
+]
 
 
 def difference(detail: str) -> ValueError:
@@ -36,19 +46,17 @@ def _grouped(entries: list[Entry], key: Callable[[Entry], Hashable]) -> dict[Has
 def pairs(sources: list[Entry], targets: list[Entry]) -> dict[Entry, Entry]:
     """Maps targets to sources. Order decides only among parts that are alike in all else."""
     found: dict[Entry, Entry] = {}
-    for typed, place in itertools.product((True, False), ("scope", "labels", None)):
+    for likeness, in_order in _LIKENESSES:
 
-        def key(entry: Entry, typed: bool = typed, place: str | None = place) -> Hashable:
-            return _key(entry), typed and entry.declared, place and getattr(entry, place)
-
-        def is_open(entry: Entry, place: str | None = place) -> bool:
-            # A schedule's count means what its place makes it mean.
-            return place == "scope" or entry.role != "steps" or bool(entry.kind)
+        def key(entry: Entry, likeness: Callable[[Entry], Hashable] = likeness) -> Hashable:
+            # A bare count, such as a schedule's, may run at another speed in another wrapper.
+            is_bare_count = entry.role == "steps" and not entry.kind
+            return _key(entry), likeness(entry), is_bare_count and entry.scope
 
         taken = set(found.values())
-        old = _grouped([s for s in sources if s not in taken and is_open(s)], key)
+        old = _grouped([source for source in sources if source not in taken], key)
         for name, new in _grouped([t for t in targets if t not in found], key).items():
-            if len(old[name]) == len(new) and (place or len(new) == 1):
+            if len(old[name]) == len(new) and (in_order or len(new) == 1):
                 found.update(zip(new, old[name], strict=True))
     return found
 
@@ -72,7 +80,9 @@ def run_step(
     target: Entry, sources: list[Entry], targets: list[Entry], paired: dict[Entry, Entry]
 ) -> Array | None:
     """The value for a count that `state` lacks, or None if it must start afresh."""
-    counts = [source for source in sources if source.role == "steps"]
+    # A restored checkpoint has no types, so a count may be known only from the one that it becomes.
+    known = {source for new, source in paired.items() if new.role == "steps"}
+    counts = [source for source in sources if source.role == "steps" or source in known]
     rounding = [source for source in sources if source.role == "rounding"]
     if target.role == "rounding":  # Any value will do, but noise should not be used twice.
         return jnp.max(jnp.array([source.value() for source in rounding or counts] or 0))
@@ -99,4 +109,13 @@ def run_step(
         return (nearest or rounding)[0].value()
     # This layout has a count even if the optimizer has no use for one.
     unneeded = any(e.part == target.part and e.packed == VARIANCE_16BIT for e in targets)
-    return jnp.int32(0) if unneeded else None
+    if unneeded:
+        return jnp.int32(0)
+    if others := [source for source in sources if _may_be_count(source)]:
+        raise _ambiguous(target, others)
+    return None
+
+
+def _may_be_count(entry: Entry) -> bool:
+    scalar = len(entry.name) == 1 and not jnp.ndim(entry.array)
+    return scalar and jnp.issubdtype(jnp.result_type(entry.array), jnp.integer)

@@ -16,7 +16,7 @@ from adam_jax.storage.formats import StateFormat
 
 class Enclosure(NamedTuple):
     state_format: StateFormat
-    surveying: bool = False  # The chain wants only the dtypes of `init`, with ours marked.
+    surveying: bool = False  # The chain wants only the types of the state, with each `Claimed`.
 
 
 # Unlike a context variable, this is a part of jit's cache key.
@@ -30,3 +30,7 @@ class Claimed:
 
     array: Array
     has_count: bool = dataclasses.field(metadata={"static": True})  # So it can round by itself.
+
+
+def is_claimed(node: object) -> bool:
+    return isinstance(node, Claimed)

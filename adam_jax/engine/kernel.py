@@ -15,14 +15,14 @@ from adam_jax.slots import Size
 from adam_jax.stages.base import Context, Stage, Values
 from adam_jax.storage.derivatives import with_derivative_of
 from adam_jax.storage.dtypes import cast, is_complex, is_inexact, widened
-from adam_jax.storage.formats import Arrays, Format
+from adam_jax.storage.formats import Arrays, Format, Packed
 from adam_jax.storage.noise import Noise
 from adam_jax.storage.writers import Writer
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Bound:
+class StageAtStep:
     """A stage at one step, with what all leaves share."""
 
     stage: Stage
@@ -36,39 +36,41 @@ class Bound:
 
 
 class Leaf(NamedTuple):
-    update: Array  # None for a frozen leaf, which never reaches the kernel.
+    update: Array  # None for a frozen leaf, which `features/frozen.py` deals with.
     gradient: Array | None  # As it entered the chain.
     weight: Array | None
     stored: tuple[Arrays, ...]  # The state of each stage.
-    written: Arrays  # The state of the writer.
+    writer_state: Arrays  # The state of the writer.
     noise: Noise | None = None  # None if nothing is rounded.
 
 
 class Result(NamedTuple):
     update: Array
     stored: tuple[Arrays, ...]
-    written: Arrays
+    writer_state: Arrays
 
 
-Kernel: TypeAlias = Callable[[Sequence[Bound], Writer, Leaf], Result]
+Kernel: TypeAlias = Callable[[Sequence[StageAtStep], Writer, Leaf], Result]
 
 
 @functools.partial(jax.jit, static_argnums=1)  # Leaves that are alike then share one trace.
-def update_leaf(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
-    def rounded(stages: Sequence[Bound], leaf: Leaf) -> Result:
+def update_leaf(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result:
+    def rounded(stages: Sequence[StageAtStep], leaf: Leaf) -> Result:
         # A stage may multiply complex values by real ones, whatever the user has set.
         with jax.numpy_dtype_promotion("standard"):
             return _update(stages, writer, leaf)
 
-    def exact(stages: Sequence[Bound], leaf: Leaf) -> Result:
+    def exact(stages: Sequence[StageAtStep], leaf: Leaf) -> Result:
         return rounded(stages, leaf._replace(noise=None))
 
     return (with_derivative_of(exact, rounded) if leaf.noise else rounded)(stages, leaf)
 
 
-def _update(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
+def _update(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result:
     dtype = working_dtype(leaf)
-    weight = None if leaf.weight is None else writer.read(leaf.weight, leaf.written).astype(dtype)
+    weight = (
+        None if leaf.weight is None else writer.read(leaf.weight, leaf.writer_state).astype(dtype)
+    )
     gradient = None if leaf.gradient is None else leaf.gradient.astype(dtype)
     draws = leaf.noise and leaf.noise.draws(leaf.update.shape)
     streams = itertools.count()
@@ -85,13 +87,14 @@ def _update(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
         if bound.correction:
             g = bound.correction.update(g, Values(), at)
         stored.append(slots.stored)
-        # A size follows the gradient, and spares a CPU from reading that once more.
+        # The writer's noise is salted with something that varies with the gradient. A CPU's pass
+        # over the weights reads the stage's size anyway, and would need one more read for g.
         signal = slots.kept[slots.sizes[-1]] if slots.sizes else signal
 
-    update, written = writer.write(
-        g, update_dtype(writer, leaf), leaf.weight, leaf.written, draws, signal
+    update, writer_state = writer.write(
+        g, update_dtype(writer, leaf), leaf.weight, leaf.writer_state, draws, signal
     )
-    return Result(update, tuple(stored), written)
+    return Result(update, tuple(stored), writer_state)
 
 
 def working_dtype(leaf: Leaf) -> np.dtype:
@@ -114,22 +117,24 @@ def _limited(g: Array, power: int, storage: Format) -> Array:
     return jax.lax.clamp(-largest, g, largest)
 
 
+def _nan_unless_finite(g: Array) -> Array:
+    return 0 * g
+
+
 class _Slots:
     """Loads one stage's state for one leaf, and collects what the stage keeps."""
 
-    def __init__(self, bound: Bound, stored: Arrays, noise: Arrays | None, g: Array) -> None:
+    def __init__(self, bound: StageAtStep, stored: Arrays, noise: Arrays | None, g: Array) -> None:
         self.bound, self.noise, self.g = bound, noise, g
         powers = {n: slot.power for n, slot in bound.stage.slots.items() if isinstance(slot, Size)}
         self.sizes = list(powers)
         self.old = self._widened(bound.format.load(stored, bound.old_scalars))
         self.stored = dict(stored)
         self.kept: Arrays = {}
-        # 0·g is NaN where g is infinite. Limiting would hide that, so `keep` adds it to the sizes.
-        # Added to the input as well, it would make a CPU keep a copy of that.
         if powers:
             self.input = _limited(g, max(powers.values()), bound.format)
         else:
-            self.input = g + 0 * g if stored else g
+            self.input = g + _nan_unless_finite(g) if stored else g
 
     def keep(self, **values: Array) -> Values:
         storage, scalars = self.bound.format, self.bound.new_scalars
@@ -138,10 +143,16 @@ class _Slots:
                 raise self._misuse()
         exact = self._widened(values)
         for name in filter(exact.__contains__, self.sizes):
-            exact[name] += (0 * self.g).real
+            # Limiting hides an infinite gradient. If the input had this term, a CPU would copy it.
+            exact[name] += _nan_unless_finite(self.g).real
             # A checkpoint of Optax's may hold an overflowed size, which fading would make NaN.
             if storage.largest_gradient == np.inf:
                 exact[name] = jax.lax.select(self.old[name] == np.inf, self.old[name], exact[name])
+        if isinstance(storage, Packed):  # One word holds both slots, so it waits for the second.
+            exact = self.kept | exact
+            if exact.keys() != self.old.keys():
+                self.kept = exact
+                return Values(**exact)
         arrays = storage.store(exact, self.stored, scalars, self.noise)
         self.stored |= arrays
         if self.noise:
@@ -172,7 +183,7 @@ class _Slots:
         )
 
 
-def carried_over(stages: Sequence[Bound], leaf: Leaf) -> tuple[Arrays, ...]:
+def carried_over(stages: Sequence[StageAtStep], leaf: Leaf) -> tuple[Arrays, ...]:
     """State that takes no part in this step, and has the same meaning after it."""
     return tuple(
         bound.format.carried_over(arrays, bound.old_scalars, bound.new_scalars, leaf.noise)

@@ -54,7 +54,11 @@ def is_placeholder(params: optax.Params) -> bool:
     return childless and not jax.tree.leaves(params) and not isinstance(params, Sized | None)
 
 
-def with_or_without_count(state: optax.OptState) -> optax.OptState:
-    """For a placeholder, which has no dtype: a leaf, as that matches whichever node is there."""
+def for_placeholder(state: optax.OptState) -> optax.OptState:
+    """Puts a leaf where the count would stand.
+
+    A placeholder has no dtype, so the real state may have a count there or an `EmptyState`.
+    `map_params` accepts either in the place of a leaf.
+    """
     opened = _for_first_empty(state, jnp.zeros([], jnp.int32))
     return state if opened is None else opened

@@ -10,10 +10,12 @@ from jax.tree_util import KeyPath, keystr
 
 from adam_jax import trees
 from adam_jax.engine import layouts
-from adam_jax.engine.pipeline import Pipeline, Stored
+from adam_jax.engine.foreign_state import first_foreign_state
+from adam_jax.engine.pipeline import Pipeline, States
+from adam_jax.engine.stage_part import StagePart
 from adam_jax.features.masks import flags_of
 from adam_jax.storage import placement
-from adam_jax.storage.dtypes import is_inexact, is_narrow_array
+from adam_jax.storage.dtypes import is_inexact
 from adam_jax.storage.formats import Arrays, Format
 
 
@@ -23,30 +25,24 @@ def initial_state(pipeline: Pipeline, params: optax.Params, inner: bool) -> opta
     params = jax.tree.map(trees.as_array, params)
     states = [
         _first_state(part, params, pipeline.offload)
-        if isinstance(part, Stored)
-        else part.init(params, pipeline.offload)
+        if isinstance(part, StagePart)
+        else first_foreign_state(part, params, pipeline.offload)
         for part in pipeline.flat
     ]
-    state = pipeline.joined(states, pipeline.writer.init(params, pipeline.offload))
-    if inner or pipeline.steady_count(states) is not None:
-        return state
-    if layouts.is_placeholder(params):
-        return layouts.with_or_without_count(state)
-    if rounds_anything(pipeline, states, params):
-        return layouts.with_count(state, jnp.zeros([], jnp.int32))
-    return state
+    writer_state, count = pipeline.writer.init(params, pipeline.offload), None
+    if not inner and pipeline.steady_count(states) is None:
+        if layouts.is_placeholder(params):
+            return layouts.for_placeholder(pipeline.joined(States(states, writer_state, None)))
+        count = jnp.zeros([], jnp.int32) if pipeline.rounds_anything(states, params) else None
+    return pipeline.joined(States(states, writer_state, count))
 
 
-def rounds_anything(pipeline: Pipeline, states: list[optax.OptState], params: optax.Params) -> bool:
-    rounded = states, params if pipeline.writer.rounds else None
-    return any(map(is_narrow_array, jax.tree.leaves(rounded)))
-
-
-def _first_state(part: Stored, params: optax.Params, offload: bool) -> optax.OptState:
+def _first_state(part: StagePart, params: optax.Params, offload: bool) -> optax.OptState:
     state = jax.tree.map(jnp.asarray, part.blank_state())
     scalars = part.format.scalars(state)
     if part.mask is not None and jax.tree.leaves(params):
-        flags_of(part.mask, params)  # A chain around us checks here that it ignores dtypes.
+        # As in Optax, a mask runs in `init` too. A chain around us sees whether it reads dtypes.
+        flags_of(part.mask, params)
 
     def first_array(field: str, path: KeyPath, weight: Array) -> Array:
         values = {slot: part.stage.start(slot, weight) for slot in part.stage.slots}
@@ -59,9 +55,10 @@ def _first_state(part: Stored, params: optax.Params, offload: bool) -> optax.Opt
         field: jax.tree.map_with_path(functools.partial(first_array, field), params)
         for field in part.format.fields
     }
-    return state._replace(**fields) if fields else state
+    return trees.with_fields(state, fields)
 
 
+# Without jit, every step of the encoding would make a whole array.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _first_array(
     storage: Format, field: str, offload: bool, weight: Array, values: Arrays, scalars: Arrays

@@ -12,17 +12,17 @@ from jax import Array
 from jax.tree_util import KeyPath
 
 from adam_jax.storage.dtypes import is_narrow_array, widen
-from adam_jax.trees import names
+from adam_jax.trees import Names, names
 
 Init: TypeAlias = Callable[[optax.Params], optax.OptState]
 
 
-def described(init: Init, params: optax.Params) -> optax.OptState:
+def abstract_state(init: Init, params: optax.Params) -> optax.OptState:
     """`init(params)`, of which only the structure, shapes and dtypes mean anything."""
     try:
         return jax.eval_shape(init, params)
     except TypeError:  # It reads values, which a trace does not have.
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval():  # Or under jit, these ones would be traced too.
             return init(jax.tree.map(lambda x: jax.numpy.ones(x.shape, x.dtype), params))
 
 
@@ -57,7 +57,7 @@ class _Watched:
         return cls(leaf, path, log)
 
 
-def _choices(survey: Init, params: optax.Params) -> list[object] | None:
+def _labels(survey: Init, params: optax.Params) -> list[object] | None:
     """The labels and flags that `init` works out. A stateless part shows no other sign of them."""
     log = _Log([])
     watched = jax.tree.map_with_path(lambda path, leaf: _Watched(leaf, path, log), params)
@@ -73,17 +73,18 @@ def check_masks_ignore_dtypes(survey: Init, params: optax.Params) -> None:
     def is_masked(node: object) -> bool:
         return isinstance(node, optax.MaskedState)
 
-    def layout(params: optax.Params) -> list[object]:
-        return [names(path) for path, _ in jax.tree.leaves_with_path(survey(params))]
+    def choices(shown: optax.Params) -> tuple[list[Names], list[object] | None]:
+        layout = [names(path) for path, _ in jax.tree.leaves_with_path(survey(shown))]
+        return layout, _labels(survey, shown)
 
     narrow = {weight.dtype for weight in jax.tree.leaves(params) if is_narrow_array(weight)}
     wide = shapes_of(params)
     if not narrow or not any(map(is_masked, jax.tree.leaves(survey(wide), is_masked))):
         return
+    layout, labels = choices(wide)
     for dtype in narrow:
-        shown = shapes_of(params, keep=dtype)
-        choices = _choices(survey, shown), _choices(survey, wide)
-        if layout(shown) != layout(wide) or (None not in choices and choices[0] != choices[1]):
+        other_layout, other_labels = choices(shapes_of(params, keep=dtype))
+        if layout != other_layout or (labels and other_labels and labels != other_labels):
             raise ValueError(
                 f"A mask or a label function in this chain picks {dtype} weights by their dtype, "
                 "but the chain shows its parts float32 alone. Call the function on the params "

@@ -1,8 +1,6 @@
 """The `init` and `update` pair: self-compiling, comparable, hashable and picklable."""
 
-import functools
 from collections.abc import Callable
-from typing import ParamSpec
 
 import jax
 import numpy as np
@@ -11,16 +9,16 @@ from jax import Array
 
 from adam_jax import trees
 from adam_jax.engine.compiling import compiled
-from adam_jax.engine.enclosure import Claimed, enclosure
-from adam_jax.engine.pipeline import Pipeline, Stored
+from adam_jax.engine.enclosure import Claimed, Enclosure, enclosure
+from adam_jax.engine.pipeline import Pipeline
+from adam_jax.engine.stage_part import StagePart
 from adam_jax.engine.state import initial_state
 from adam_jax.engine.step import step
 from adam_jax.features import offload
-from adam_jax.features.rows import checked_indices
+from adam_jax.features.row_inputs import checked_indices
 from adam_jax.stages.base import Stage, scheduled
+from adam_jax.storage.dtypes import is_narrow_array
 from adam_jax.storage.writers import Writer
-
-Arguments = ParamSpec("Arguments")
 
 _compiled_step = compiled(step)
 
@@ -47,12 +45,13 @@ class _Function:
     def __hash__(self) -> int:
         return hash((type(self), *(x for x in jax.tree.leaves(self.pipeline) if type(x) is float)))
 
-    def _as_called(self) -> Pipeline:
-        """The pipeline as it is, or as a part of the chain whose Optax wrapper is calling it."""
-        if enclosure.value is None:
-            return self.pipeline
-        name = enclosure.value.state_format
-        return self.pipeline.as_inner().mapped(lambda part: part.in_format(name, or_nearest=True))
+    def _around(self, params: optax.Params) -> Enclosure | None:
+        """The chain whose Optax part is calling this transformation, if there is one."""
+        around = enclosure.value
+        if around is None or around.surveying:
+            return around
+        # A chain shows only wide weights. Others belong to an optimization of the part's own.
+        return None if any(map(is_narrow_array, jax.tree.leaves(params))) else around
 
 
 class _Init(_Function):
@@ -60,11 +59,12 @@ class _Init(_Function):
     call: Callable[[], str]  # Set by `printable`.
 
     def __call__(self, params: optax.Params) -> optax.OptState:
-        pipeline, around = self._as_called(), enclosure.value
+        around = self._around(params)
+        pipeline = self.pipeline if around is None else self.pipeline.enclosed(around.state_format)
         state = initial_state(pipeline, params, inner=around is not None)
         if around is None or not around.surveying:
             return state
-        has_count = pipeline.steady_count(pipeline.split(state)[0]) is not None
+        has_count = pipeline.steady_count(pipeline.split(state).parts) is not None
         return jax.tree.map(lambda array: Claimed(array, has_count), state)
 
 
@@ -76,7 +76,7 @@ class _Update(_Function):
         # These are worked out here because an eager step on a small tree takes microseconds.
         self.has_foreign = pipeline.has_foreign
         self.calls_user = any(
-            isinstance(part, Stored) and (scheduled(part.stage) or part.mask is not None)
+            isinstance(part, StagePart) and (scheduled(part.stage) or part.mask is not None)
             for part in pipeline.flat
         )
 
@@ -89,18 +89,15 @@ class _Update(_Function):
         rows: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, optax.OptState]:
-        pipeline = self._as_called()
+        around = self._around(params)
+        pipeline = self.pipeline if around is None else self.pipeline.enclosed(around.state_format)
         if self.calls_user:
-            pairs = zip(pipeline.flat, pipeline.split(state)[0], strict=True)
-            pipeline = pipeline.with_parts(
-                part.prepared(own, params) if isinstance(part, Stored) else part
-                for part, own in pairs
-            )
-        if not trees.can_pass_to_jit((updates, params)):
+            pipeline = pipeline.prepared(state, params)
+        if not trees.can_pass_to_jit((updates, params)):  # jit's own error would name no remedy.
             trees.check_leaves(updates, "grads")
             params = trees.arrays_only(params)
         if pipeline.offload:
-            state = offload.on_the_host(state)
+            state = offload.moved_to_host(state)
         indices = None if rows is None else checked_indices(rows, updates, params)
         if self.has_foreign:  # Optax's parts may be plain Python, so they run as they are.
             return step(pipeline, updates, state, params, indices, extra_args)
@@ -126,23 +123,8 @@ def from_pipeline(pipeline: Pipeline) -> Transformation:
     return Transformation(_Init(pipeline), _Update(pipeline))
 
 
-def from_stages(*stages: Stage | Stored, writer: Writer) -> Transformation:
-    parts = tuple(stage if isinstance(stage, Stored) else Stored.of(stage) for stage in stages)
+def from_stages(*stages: Stage | StagePart, writer: Writer) -> Transformation:
+    parts = tuple(
+        stage if isinstance(stage, StagePart) else StagePart.of(stage) for stage in stages
+    )
     return from_pipeline(Pipeline(parts[0] if len(parts) == 1 else parts, writer))
-
-
-def _described(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> str:
-    arguments = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
-    return f"adam_jax.{name}({', '.join(arguments)})"
-
-
-def printable(make: Callable[Arguments, Transformation]) -> Callable[Arguments, Transformation]:
-    """Makes a public function's result remember the call, for `repr`."""
-
-    @functools.wraps(make)
-    def remembering(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Transformation:
-        made = make(*args, **kwargs)
-        made.init.call = functools.partial(_described, remembering.__name__, args, kwargs)
-        return made
-
-    return remembering

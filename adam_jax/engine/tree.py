@@ -13,21 +13,21 @@ from jax import Array
 from jax.tree_util import KeyPath, keystr
 
 from adam_jax.engine.kernel import (
-    Bound,
     Leaf,
     Result,
+    StageAtStep,
     update_dtype,
     update_leaf,
     working_dtype,
 )
-from adam_jax.engine.pipeline import Stored
+from adam_jax.engine.stage_part import StagePart
 from adam_jax.features import frozen, masks, offload, rows, waiting
 from adam_jax.stages.base import at_step
 from adam_jax.storage.dtypes import is_complex
 from adam_jax.storage.formats import CONVERT_HINT, Arrays
 from adam_jax.storage.noise import Clock
 from adam_jax.storage.writers import Writer
-from adam_jax.trees import Lineup
+from adam_jax.trees import Lineup, with_fields
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +35,7 @@ from adam_jax.trees import Lineup
 class Run:
     """Stages that each leaf goes through in one pass, and the writer that follows them."""
 
-    parts: tuple[Stored, ...]
+    parts: tuple[StagePart, ...]
     writer: Writer = dataclasses.field(metadata={"static": True})
     start: int = dataclasses.field(metadata={"static": True})  # How many parts come before.
 
@@ -59,40 +59,45 @@ def update_tree(
 ) -> tuple[optax.Updates, list[optax.OptState], optax.OptState]:
     """`stepped` is False if an earlier part has skipped this step, and None if none can."""
     advanced = [part.advanced(s, updates) for part, s in zip(run.parts, states, strict=True)]
-    stages_in = functools.cache(functools.partial(_bound, run, states, advanced))
-    lineup, leaves, by_rows = _lined_up(run, updates, states, writer_state, shared)
+    stages_in = functools.cache(functools.partial(_at_this_step, run, states, advanced))
+    lineup, leaves, leaf_rows = _lined_up(run, updates, states, writer_state, shared)
 
     results: list[Result] = []
+    on_host: list[Array] = []  # The state of the last leaf that went back to the host.
     for place, (path, leaf) in enumerate(zip(lineup.paths, leaves, strict=True)):
         stages = stages_in(jnp.finfo(working_dtype(leaf)).dtype)
-        kernel = waiting.waiting(update_leaf, stepped)
-        if at_rest := frozen.is_frozen(stages, leaf):
-            kernel = frozen.at_rest(kernel)
-        else:
+        at_rest = frozen.is_frozen(stages, leaf)
+        if not at_rest:
             _check(run, leaf, path)
-            kernel = masks.masked(kernel, [part.applies_to(path) for part in run.parts])
-        kernel = offload.streamed(kernel, results)
-        kernel = rows.by_rows(kernel, by_rows[place], path)
         if at_rest or _rounds(run, leaf):
             leaf = leaf._replace(noise=shared.clock.noise(run.start, place))
+
+        kernel = waiting.waiting(update_leaf, stepped)
+        if at_rest:
+            kernel = frozen.at_rest(kernel)
+        else:
+            kernel = masks.masked(kernel, [part.applies_to(path) for part in run.parts])
+        kernel = offload.streamed(kernel, after=on_host)
+        kernel = rows.by_rows(kernel, leaf_rows[place], path)
         results.append(kernel(stages, run.writer, leaf))
+        on_host = offload.host_arrays(results[-1]) or on_host
 
     def filled(state: optax.OptState, column: list[Arrays]) -> optax.OptState:
-        fields = {name: lineup.tree(x[name] for x in column) for name in next(iter(column), {})}
-        return state._replace(**fields) if fields else state
+        names = column[0] if column else ()
+        return with_fields(state, {name: lineup.tree(x[name] for x in column) for name in names})
 
     new_states = [
-        filled(waiting.waited(part, old, new, stepped), [r.stored[index] for r in results])
+        filled(waiting.waiting_count(part, old, new, stepped), [r.stored[index] for r in results])
         for index, (part, old, new) in enumerate(zip(run.parts, states, advanced, strict=True))
     ]
     if run.writer.final:
-        writer_state = filled(writer_state, [result.written for result in results])
+        writer_state = filled(writer_state, [result.writer_state for result in results])
     return lineup.updates(result.update for result in results), new_states, writer_state
 
 
-def _bound(
+def _at_this_step(
     run: Run, old: list[optax.OptState], new: list[optax.OptState], real: np.dtype
-) -> Sequence[Bound]:
+) -> Sequence[StageAtStep]:
     """The stages with their numbers in the dtype `real`, which are worked out once for all."""
     stages = []
     for place, (part, *states) in enumerate(zip(run.parts, old, new, strict=True), run.start):
@@ -100,7 +105,9 @@ def _bound(
         t = jnp.ones([], real) if count is None else count.astype(real)
         stage, correction = at_step((part.stage, part.correction), t)
         old_scalars, new_scalars = map(part.format.scalars, states)
-        stages.append(Bound(stage, correction, t, old_scalars, new_scalars, part.format, place > 0))
+        stages.append(
+            StageAtStep(stage, correction, t, old_scalars, new_scalars, part.format, place > 0)
+        )
     return stages
 
 
@@ -118,12 +125,13 @@ def _lined_up(
     flat, structure = jax.tree.flatten(updates)
     alike = structure == jax.tree.structure(shared.grads)  # type: ignore[operator]
     grads = jax.tree.leaves(shared.grads) if alike else [None] * len(flat)
-    grads = [g if g is not None and g.shape == u.shape else None for g, u in zip(grads, flat)]  # noqa: B905
-    by_rows = shared.rows if alike else [None] * len(flat)
+    pairs = zip(grads, flat, strict=True)
+    grads = [g if g is not None and g.shape == update.shape else None for g, update in pairs]
+    leaf_rows = shared.rows if alike else [None] * len(flat)
 
-    lineup = Lineup(updates, list(map(rows.weight_shape, flat, by_rows)), like)
+    lineup = Lineup(updates, list(map(rows.weight_shape, flat, leaf_rows)), like)
     stored = [{f: lineup.column(x, "the state") for f, x in fields.items()} for fields in trees]
-    written = run.writer.columns(writer_state, lineup)
+    of_writer = run.writer.columns(writer_state, lineup)
     params = shared.params
     weights = [None] * len(lineup.grads) if params is None else lineup.column(params, "params")
 
@@ -132,10 +140,10 @@ def _lined_up(
 
     inputs = zip(lineup.grads, lineup.beside_gradients(grads), weights, strict=True)
     leaves = [
-        Leaf(update, gradient, weight, tuple(at(i, x) for x in stored), at(i, written))
+        Leaf(update, gradient, weight, tuple(at(i, x) for x in stored), at(i, of_writer))
         for i, (update, gradient, weight) in enumerate(inputs)
     ]
-    return lineup, leaves, lineup.beside_gradients(by_rows)
+    return lineup, leaves, lineup.beside_gradients(leaf_rows)
 
 
 def _rounds(run: Run, leaf: Leaf) -> bool:

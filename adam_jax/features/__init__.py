@@ -1,1 +1,1 @@
-"""What the engine can do without. Each file wraps the kernel, or is a writer."""
+"""Features of which the kernel knows nothing. Each wraps it, or is a writer."""

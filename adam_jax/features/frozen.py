@@ -5,19 +5,19 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from adam_jax.engine.kernel import Bound, Kernel, Leaf, Result, carried_over
+from adam_jax.engine.kernel import Kernel, Leaf, Result, StageAtStep, carried_over
 from adam_jax.features.masks import masked
 from adam_jax.storage.dtypes import is_inexact
 from adam_jax.storage.writers import Unfinished, Writer
 
 
-def is_frozen(stages: Sequence[Bound], leaf: Leaf) -> bool:
+def is_frozen(stages: Sequence[StageAtStep], leaf: Leaf) -> bool:
     return (
         leaf.update is None or leaf.update.dtype == jax.dtypes.float0 or _is_integer(stages, leaf)
     )
 
 
-def _is_integer(stages: Sequence[Bound], leaf: Leaf) -> bool:
+def _is_integer(stages: Sequence[StageAtStep], leaf: Leaf) -> bool:
     if leaf.weight is not None:
         return not is_inexact(leaf.weight.dtype)
     pairs = zip(stages, leaf.stored, strict=True)
@@ -27,15 +27,15 @@ def _is_integer(stages: Sequence[Bound], leaf: Leaf) -> bool:
 def at_rest(kernel: Kernel) -> Kernel:
     """Gives no update. The state is kept, unless it follows the weights and not the gradients."""
 
-    def no_step(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
+    def no_step(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result:
         stored = [array for arrays in leaf.stored for array in arrays.values()]
         if leaf.update is not None:
             like = leaf.update if leaf.weight is None else leaf.weight
             update = jnp.zeros_like(like, jnp.int32 if leaf.weight is None else None)
-            return Result(update, leaf.stored, leaf.written)
+            return Result(update, leaf.stored, leaf.writer_state)
         like = next(iter(stored), None) if leaf.weight is None else leaf.weight
         if like is None or not all(isinstance(array, jax.Array) for array in stored):
-            return Result(None, leaf.stored, leaf.written)  # `init` had no array here either.
+            return Result(None, leaf.stored, leaf.writer_state)  # Equinox's None for a non-weight.
 
         follows = [bound.stage.follows_weights for bound in stages]
         if any(follows) and not _is_integer(stages, leaf):
@@ -43,6 +43,6 @@ def at_rest(kernel: Kernel) -> Kernel:
             kept = masked(kernel, follows)(stages, Unfinished(writer=writer), still).stored
         else:
             kept = carried_over(stages, leaf)
-        return Result(writer.no_update(like), kept, leaf.written)
+        return Result(writer.no_update(like), kept, leaf.writer_state)
 
     return no_step

@@ -8,7 +8,7 @@ import jax
 import optax
 from jax.tree_util import KeyPath
 
-from adam_jax.engine.kernel import Bound, Kernel, Leaf, Result, carried_over
+from adam_jax.engine.kernel import Kernel, Leaf, Result, StageAtStep, carried_over
 from adam_jax.storage.writers import Writer
 from adam_jax.trees import Names, is_none, names, unboxed
 
@@ -46,7 +46,7 @@ def flags_of(mask: Mask, params: optax.Params) -> Flags:
 def masked(kernel: Kernel, selected: Sequence[bool]) -> Kernel:
     """Runs only the selected stages."""
 
-    def some_stages(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
+    def some_stages(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result:
         stored = tuple(itertools.compress(leaf.stored, selected))
         chosen = list(itertools.compress(stages, selected))
         result = kernel(chosen, writer, leaf._replace(stored=stored))

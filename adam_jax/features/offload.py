@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import jax
 import optax
 
-from adam_jax.engine.kernel import Bound, Kernel, Leaf, Result
+from adam_jax.engine.kernel import Kernel, Leaf, Result, StageAtStep
 from adam_jax.storage import placement
 from adam_jax.storage.writers import Writer
 
 
-def on_the_host(state: optax.OptState) -> optax.OptState:
+def moved_to_host(state: optax.OptState) -> optax.OptState:
     """Moves a state that was restored to another memory."""
     for leaf in jax.tree.leaves(state):
-        if isinstance(leaf, jax.core.Tracer) and leaf.ndim and not placement.on_host(leaf):
+        if isinstance(leaf, jax.core.Tracer) and leaf.ndim and not placement.is_on_host(leaf):
             # If such a state is donated, JAX ends the process when the result is on the host.
             raise ValueError(
                 "With offload=True, a jitted step needs its state in host memory. Move a restored "
@@ -22,37 +22,32 @@ def on_the_host(state: optax.OptState) -> optax.OptState:
     return placement.arrays_to_host(state)
 
 
-def _on_host(state: optax.OptState) -> list[jax.Array]:
-    return list(filter(placement.on_host, jax.tree.leaves(state)))
+def host_arrays(state: optax.OptState) -> list[jax.Array]:
+    return list(filter(placement.is_on_host, jax.tree.leaves(state)))
 
 
-def streamed(kernel: Kernel, earlier: Sequence[Result]) -> Kernel:
-    """Fetches the leaf's state if it is on the host, once that of the `earlier` leaves is back."""
+def streamed(kernel: Kernel, after: list[jax.Array]) -> Kernel:
+    """Fetches the leaf's state if it is on the host, once the arrays `after` are back there."""
 
-    def from_host(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
-        state = old = leaf.stored, leaf.written
-        if not _on_host(state):
+    def from_host(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result:
+        state = leaf.stored, leaf.writer_state
+        if not host_arrays(state):
             return kernel(stages, writer, leaf)
-        if returned := next(filter(None, map(_on_host, reversed(earlier))), None):
+        if after:
             # Without this XLA fetches all leaves at once, and needs all the memory that was saved.
-            state, _ = jax.lax.optimization_barrier((state, returned))
-        stored, written = placement.fetched(state)
-        result = kernel(stages, writer, leaf._replace(stored=stored, written=written))
-
-        def put_back(
-            new: optax.OptState, fetched: optax.OptState, old: optax.OptState
-        ) -> optax.OptState:
-            return jax.tree.map(
-                lambda x, same, was: was if x is same else placement.returned(x, was),
-                new,
-                fetched,
-                old,
-            )
-
+            state, _ = jax.lax.optimization_barrier((state, after))
+        stored, writer_state = placement.fetched(state)
+        new = kernel(stages, writer, leaf._replace(stored=stored, writer_state=writer_state))
         return Result(
-            result.update,
-            put_back(result.stored, stored, old[0]),
-            result.written and put_back(result.written, written, old[1]),
+            new.update,
+            jax.tree.map(_put_back, new.stored, stored, leaf.stored),
+            new.writer_state
+            and jax.tree.map(_put_back, new.writer_state, writer_state, leaf.writer_state),
         )
 
     return from_host
+
+
+def _put_back(new: jax.Array, fetched: jax.Array, old: jax.Array) -> jax.Array:
+    """An array that has not changed then makes neither trip."""
+    return old if new is fetched else placement.returned(new, old)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from adam_jax.engine.kernel import Bound, Kernel, Leaf, Result
-from adam_jax.engine.pipeline import Stored
+from adam_jax.engine.kernel import Kernel, Leaf, Result, StageAtStep
+from adam_jax.engine.stage_part import StagePart
 from adam_jax.storage.writers import Writer
 
 _CAN_SKIP = optax.MultiStepsState, optax.ApplyIfFiniteState, optax.ApplyEvery, optax.PartitionState
 
 
-def stepped(parts: Sequence[Stored], old: optax.OptState, new: optax.OptState) -> Array | None:
-    """Whether the parts with these states took a step. None if they always do, or nobody asks."""
+def took_step(parts: Sequence[StagePart], old: optax.OptState, new: optax.OptState) -> Array | None:
+    """Whether the parts with these states took a step. None if none of `parts` has to wait."""
     return _all(_steps(old, new)) if any(part.stage.follows_weights for part in parts) else None
 
 
@@ -49,7 +49,7 @@ def _steps(old: optax.OptState, new: optax.OptState) -> list[Array]:
 def waiting(kernel: Kernel, stepped: Array | None) -> Kernel:
     """Keeps the old arrays of stages that follow the weights, unless `stepped`."""
 
-    def if_stepped(stages: Sequence[Bound], writer: Writer, leaf: Leaf) -> Result:
+    def if_stepped(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result:
         result = kernel(stages, writer, leaf)
         stored = (
             optax.tree.where(stepped, new, old) if bound.stage.follows_weights else new
@@ -60,8 +60,8 @@ def waiting(kernel: Kernel, stepped: Array | None) -> Kernel:
     return kernel if stepped is None else if_stepped
 
 
-def waited(
-    part: Stored, old: optax.OptState, new: optax.OptState, stepped: Array | None
+def waiting_count(
+    part: StagePart, old: optax.OptState, new: optax.OptState, stepped: Array | None
 ) -> optax.OptState:
     """The same for a part's count and scalars."""
     if stepped is None or not part.stage.follows_weights:

@@ -104,6 +104,7 @@ class Stage:
         _check_declaration(cls)
         cls.State = namedtuple(f"{cls.__name__}State", ["count", *cls.slots], module=cls.__module__)  # type: ignore[misc]
         cls.State.__qualname__ = f"{cls.__qualname__}.State"  # So that pickle can find it.
+        cls.State.counts_steps = True  # type: ignore[attr-defined]  # For `convert_state`.
         flags = [name for name, kind in cls._kinds.items() if kind in _FLAGS]
         numbers = [name for name in cls._kinds if name not in flags]
 
@@ -164,6 +165,18 @@ def _check_declaration(cls: type[Stage]) -> None:
             require(is_decay, f"has no Decay field {slot.decay!r} for its slot {name!r}")
         for mean in filter(None, (slot.bounds, slot.centre) if isinstance(slot, Size) else ()):
             require(isinstance(cls.slots.get(mean), Mean), f"has no Mean slot {mean!r}")
+
+
+def checked_blank_state(stage: Stage) -> optax.OptState:
+    state = stage.blank_state()
+    has_slots = set(stage.slots) <= set(getattr(state, "_fields", ()))
+    dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(state)]
+    if not has_slots or dtypes not in ([], [np.int32]):
+        raise TypeError(
+            f"{type(stage).__name__}.blank_state must return a NamedTuple with None for each slot, "
+            "and with nothing else but one int32 count."
+        )
+    return state
 
 
 def scheduled(stage: Stage) -> bool:

@@ -1,4 +1,4 @@
-"""The stage behind `round_stochastically`. The rounding itself follows every last stage."""
+"""The stage behind `round_stochastically`. It changes nothing, as its writer does the rounding."""
 
 from typing import NamedTuple
 

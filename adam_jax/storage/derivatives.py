@@ -52,5 +52,5 @@ def guarded(old: Array, new: Array, sources: optax.Params) -> Array:
     JAX is made to see `new`, a float beside the integers, as depending on their `sources`.
     The next step gets it as `old`, and raises if it is being differentiated.
     """
-    _refusing(old)
+    _refusing(old)  # Only its derivative rule matters, which JAX runs though the result is unused.
     return _depending_on(new, sources)

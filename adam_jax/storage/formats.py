@@ -148,8 +148,6 @@ class Packed:
         return self.load(stored, scalars)
 
     def store(self, values: Arrays, like: Arrays, scalars: Arrays, noise: Arrays | None) -> Arrays:
-        if len(values) < 2:
-            raise TypeError("Packed state holds mu and nu together. Pass both in one at.keep.")
         mu, nu = values["mu"].astype(jnp.float32), values["nu"].astype(jnp.float32)
         if self.moving_scale:
             mu *= 1 / scalars["mu_scale"]
@@ -173,14 +171,17 @@ class Packed:
 
 
 def _typical_ratio(stage: Stage, t: Array) -> Array:
-    """A size that |mu|/√nu is mostly below, and is never seven times as large as."""
+    """A size that |mu|/√nu is mostly below, and is never seven times as large as.
+
+    Seven is the top notch of the 8-bit word. At Adam's defaults the ratio settles below 0.72.
+    """
     slots = [slot for slot in map(stage.slots.get, ("mu", "nu")) if isinstance(slot, Mean | Size)]
     b1, b2 = (getattr(stage, slot.decay).corrected_if(True).at(t) for slot in slots)
-    # Two deviations under pure noise, unless a steady or a lone gradient would not fit.
+    # Two deviations under pure noise, unless a steady or a single gradient would not fit.
     noise, steady = 2 * jnp.sqrt(b1.rate / (2 - b1.rate)), 1 / 7
     early = jnp.sqrt(b1.correction / b2.correction)
-    lone = b1.rate / jnp.sqrt(b2.rate) / 7
-    ratio = jnp.max(jnp.maximum(jnp.maximum(noise, steady) * early, lone))
+    single = b1.rate / jnp.sqrt(b2.rate) / 7
+    ratio = jnp.max(jnp.maximum(jnp.maximum(noise, steady) * early, single))
     # In whole octaves, so that moments which sit out a step seldom need a new scale.
     return jnp.ldexp(t.dtype.type(0.72), jnp.ceil(jnp.log2(ratio / 0.72)).astype(jnp.int32))
 
@@ -189,7 +190,7 @@ def _refuse_complex(dtype: np.dtype) -> None:
     if is_complex(dtype):
         raise TypeError(
             'compact state cannot hold complex moments. Use state_format="auto", which '
-            "optax.partition can apply to that leaf alone."
+            "optax.partition can apply to that leaf asingle."
         )
 
 
@@ -264,6 +265,7 @@ VARIANCE_16BIT = Packed(
 MOMENTS_8BIT = _packed_8bit(Moments8BitState, "mu_nu_8bit", power=2)
 NORM_8BIT = _packed_8bit(InfinityNorm8BitState, "mu_norm_8bit", power=1)
 PACKED = {f.field: f for f in (MOMENTS_16BIT, VARIANCE_16BIT, MOMENTS_8BIT, NORM_8BIT)}
+PACKED_WORDS = [np.dtype(packed.word) for packed in PACKED.values()]
 
 
 def check_name(name: StateFormat) -> None:

@@ -40,7 +40,7 @@ class Clock(NamedTuple):
         return Noise(self, (np.arange(2, dtype=np.uint32) + (part << 20) + place) * _LEAF_STRIDE)
 
 
-@jax.jit
+@jax.jit  # An eager step would otherwise dispatch each of these operations by itself.
 def _plain_and_hashed(count: Array) -> tuple[Array, Array]:
     step = hashed = count.astype(jnp.uint32)
     for factor in _HASH_FACTORS:
@@ -57,6 +57,7 @@ class Noise(NamedTuple):
     rows: Array | None = None  # The rows of the leaf that are being rounded, if not all.
 
     def draws(self, shape: tuple[int, ...]) -> "Draws":
+        # The index is always 0, as a count is never negative, but XLA cannot tell.
         # Starting from the seed, no two leaves have a term in common, for which XLA would merge
         # their kernels. One iota for each axis shards with no communication.
         position = jax.lax.dynamic_index_in_dim(self.seed, self.clock.step >> 31, keepdims=False)

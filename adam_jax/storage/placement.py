@@ -6,14 +6,14 @@ import optax
 from jax import Array
 
 
-def on_host(leaf: object) -> bool:
+def is_on_host(leaf: object) -> bool:
     return isinstance(leaf, Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
 
 
 def fetched(tree: optax.Params) -> optax.Params:
     """`tree` in device memory."""
     return jax.tree.map(
-        lambda x: jax.device_put(x, jax.memory.Space.Device) if on_host(x) else x, tree
+        lambda x: jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x, tree
     )
 
 
@@ -23,40 +23,42 @@ def to_host(leaf: Array) -> Array:
 
 def arrays_to_host(tree: optax.Params) -> optax.Params:
     """Counts and other scalars stay on the device."""
-    return jax.tree.map(lambda x: to_host(x) if jnp.ndim(x) and not on_host(x) else x, tree)
+    return jax.tree.map(lambda x: to_host(x) if jnp.ndim(x) and not is_on_host(x) else x, tree)
 
 
 def returned(new: optax.Params, old: optax.Params) -> optax.Params:
     """`new`, in the memory that `old` came from."""
-    if not any(map(on_host, jax.tree.leaves(old))):
+    if not any(map(is_on_host, jax.tree.leaves(old))):
         return new
-    return jax.tree.map(lambda x, was: to_host(x) if on_host(was) else x, new, old)
+    return jax.tree.map(lambda x, was: to_host(x) if is_on_host(was) else x, new, old)
 
 
 def sharded_like(weight: Array, value: Array) -> Array:
     """`value` in the weight's shape, with the sharding that XLA will find for the weight.
 
     Under jit, `full_like` would not depend on the weight, and would lose its sharding. XLA sees
-    through these comparisons only after it has spread shardings, and then drops the weight.
+    through these comparisons only after it has spread shardings, and then drops the weight. Each
+    back end sees through a different one, and with the wrong one `jit(init)` computes the weights.
     """
     never = jax.lax.platform_dependent(
         weight.real,
         cpu=lambda x: x.astype(jnp.uint8) < 0,
         default=lambda x: (x != 0).astype(jnp.int32) < (x != 0).astype(jnp.int32),
     )
+    # If the two branches were equal, XLA would drop the comparison too early.
     return jnp.where(never, jnp.logical_not(value).astype(value.dtype), value)
 
 
 def state_for(weight: Array, value: Array, offload: bool) -> Array:
     """A new array of state, full of `value`, where the weight's state belongs."""
     array = sharded_like(fetched(weight), value)
-    return to_host(array) if offload or on_host(weight) else array
+    return to_host(array) if offload or is_on_host(weight) else array
 
 
 def placed_like(array: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
     """`array` where `like` is, if `like` was put somewhere on purpose."""
     if isinstance(like, jax.core.Tracer):
-        return to_host(array) if on_host(like) else array
+        return to_host(array) if is_on_host(like) else array
     sharding = getattr(like, "sharding", None)
     abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
     if sharding is None or abstract or not getattr(like, "committed", True):

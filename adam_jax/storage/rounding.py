@@ -56,7 +56,7 @@ def round_to(x: Array, dtype: DTypeLike, noise: ArrayLike) -> Array:
         return jnp.where(in_range, onto_grid(x, dtype, noise), x).astype(dtype)
     rounded, cut = drop_bits(bits_of(x), 16, noise), bits_of(x) >> 16
     # XLA's CPU back end must store this result, and not compute it again for each reader,
-    # which is four times slower. Its versions differ in what they accept as the last operation.
+    # which is four times slower. It does so after a cast in jax 0.10, and after a select later.
     if jax.__version_info__ < (0, 11):
         return from_bits(jnp.where(in_range, rounded, cut) << 16).astype(dtype)
     return jnp.where(in_range, _as_bfloat16(rounded), _as_bfloat16(cut))
@@ -77,6 +77,6 @@ def round_update(update: Array, weight: Array, dtype: DTypeLike, noise: ArrayLik
     start, exact = weight.astype(jnp.float32), update.astype(jnp.float32)
     in_range = abs(start + exact) < float(jnp.finfo(weight.dtype).max)
     step = onto_grid(start + exact, weight.dtype, noise) - start
-    if dtype == jnp.bfloat16:
+    if dtype == jnp.bfloat16:  # This rounds to nearest, as `astype` does more slowly on a CPU.
         return _as_bfloat16(jnp.where(in_range, bits_of(step) + 0x8000, bits_of(exact)) >> 16)
     return jnp.where(in_range, step, exact).astype(dtype)

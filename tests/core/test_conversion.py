@@ -6,6 +6,7 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import serialization
@@ -156,13 +157,13 @@ def test_new_master_bits_are_sharded_like_the_moments(state_format, kind):
 
 
 class Anchored(adam_jax.Stage):
-    slots = {"mu": adam_jax.Slot(precise=True)}
+    slots = {"anchor": adam_jax.Slot(precise=True)}
 
     def start(self, slot, weight):
         return weight
 
     def update(self, g, old, at):
-        return g + at.keep(mu=old.mu).mu - at.weight
+        return g + at.keep(anchor=old.anchor).anchor - at.weight
 
 
 @pytest.mark.parametrize(
@@ -171,7 +172,7 @@ class Anchored(adam_jax.Stage):
         (adam_jax.average_weights(0.9), "average", True),
         (optax.MultiSteps(adam_jax.average_weights(0.9), 2), "average", True),
         (optax.contrib.schedule_free(optax.sgd(0.1), 0.1), "z", False),
-        (Anchored(), "mu", False),
+        (Anchored(), "anchor", False),
     ],
 )
 def test_every_copy_of_the_weights_starts_from_the_loaded_ones(part, field, known):
@@ -201,3 +202,23 @@ def test_offloaded_state_that_was_restored_to_another_memory(restore):
     for _, new in eager, donated:
         assert {x.sharding.memory_kind for x in jax.tree.leaves(new) if x.ndim} == {"pinned_host"}
     chex.assert_trees_all_close(*jax.device_get((eager, donated)))
+
+
+@pytest.mark.parametrize("first", [Anchored(), optax.scale_by_factored_rms(), optax.ema(0.5)])
+def test_a_new_schedule_takes_the_step_from_any_part_that_counts_steps(first, saved):
+    _, params, state = run(adam_jax.chain(first, optax.sgd(0.1)), EARLY)
+    like = adam_jax.chain(first, optax.sgd(RATE)).init(params)
+    assert adam_jax.convert_state(saved(state), like)[1][1].count == 100
+
+
+def test_a_count_of_unknown_meaning_is_not_passed_over():
+    old, new = (optax.chain(optax.apply_every(3), optax.sgd(rate)) for rate in (0.1, RATE))
+    with pytest.raises(ValueError, match="could continue any of 0/count"):
+        adam_jax.convert_state(old.init(1.0), new.init(1.0), add=True)
+
+
+def test_reset_may_return_a_numpy_bool():
+    like = ADAM.init(jnp.ones(3))
+    chex.assert_trees_all_equal(
+        adam_jax.convert_state(ADAM.init(1.0), like, reset=lambda _: np.True_), like
+    )

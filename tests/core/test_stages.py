@@ -151,3 +151,24 @@ def test_a_mistake_in_update(update):
     stage = type("Mine", (Stage,), {"slots": {"total": Slot()}, "update": update})()
     with pytest.raises(TypeError, match=r"Mine.update must pass each of its slots \['total'\]"):
         jax.eval_shape(lambda: run(adam_jax.chain(stage), noisy(1)))
+
+
+@pytest.mark.parametrize(("state_format", "tolerance"), [("16bit", 0.01), ("8bit", 0.2)])
+def test_packed_slots_may_be_kept_one_at_a_time(state_format, tolerance):
+    class Apart(QuasiHyperbolic):
+        def update(self, g, old, at):
+            mu = at.keep(mu=self.b1.average(old.mu, g)).mu
+            nu = at.keep(nu=self.b2.average(old.nu, g * g)).nu
+            return (mu / self.b1.correction) / self.b2.root(nu / self.b2.correction)
+
+    grads, tx = noisy(20, 1024), adam_jax.chain(Apart(0.9, 0.999, 1), state_format=state_format)
+    assert relative_error(run(tx, grads)[0], reference.adam(grads)) < tolerance
+
+
+def test_a_state_type_with_more_than_a_count_and_the_slots_is_refused():
+    class Scaled(QuasiHyperbolic):
+        def blank_state(self):
+            return optax.ScaleByAdamState(5.0, None, None)
+
+    with pytest.raises(TypeError, match="Scaled.blank_state must return"):
+        adam_jax.chain(Scaled(0.9, 0.999, 1)).init(1.0)

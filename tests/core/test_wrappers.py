@@ -226,3 +226,18 @@ def test_an_init_may_read_the_weights_with_numpy(dtype):
         updates, new = update(0 * weights, state, 0 * weights)
         chex.assert_trees_all_equal(updates, jnp.full(8, 0.25, dtype), strict=True)
         assert new[0].trace.dtype == dtype
+
+
+def test_only_arrays_at_a_weight_s_place_are_narrowed():
+    tx = adam_jax.chain(optax.scale_by_factored_rms(min_dim_size_to_factor=2), state_format="16bit")
+    state, _ = tx.init({"w": jnp.ones((4, 8)), "b": jnp.ones(4)})
+    assert (state.v_row["w"].dtype, state.v["b"].dtype) == (jnp.float32, jnp.bfloat16)
+
+
+def test_an_optimizer_that_a_part_runs_on_weights_of_its_own_still_rounds():
+    def inner_loop(updates, _):
+        tx = adam_jax.sgd(1e-3)
+        return updates * step(tx, ONES, tx.init(ONES), ONES)[0].astype("f").mean()
+
+    tx = adam_jax.chain(optax.stateless(inner_loop))
+    np.testing.assert_allclose(tx.update(1.0, tx.init(1.0), 1.0)[0], 0.999, atol=2e-4)
