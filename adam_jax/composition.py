@@ -82,7 +82,7 @@ def _placed(parts: list[Part], place: int) -> Part:
     if not isinstance(part := parts[place], StagePart):
         return part
     stage = part.stage.between(stages(parts[:place]), stages(parts[place + 1 :]))
-    return dataclasses.replace(part, stage=stage)
+    return dataclasses.replace(part, stage=stage, sees_gradient=place > 0)
 
 
 def _stages_of(part: Part) -> list[Stage | None]:

@@ -66,7 +66,8 @@ def convert_state(
             matching.check_unambiguous(target, unused)
             return None
         count = matching.run_step(target, sources, targets, paired)
-        return None if count is None else dataclasses.replace(target, array=count)
+        # It is copied, as a step cannot be given one buffer twice to overwrite.
+        return None if count is None else dataclasses.replace(target, array=jnp.array(count))
 
     def value_for(target: Entry) -> Array:
         value = (origins[target] or _fresh(target)).value()
@@ -77,7 +78,7 @@ def convert_state(
 
     origins = {target: origin(target) for target in targets if target.role != "scale"}
     missing = [target for target, source in origins.items() if source is None]
-    _check_asked_for([] if add else missing, [] if drop else unused)
+    _check_asked_for(missing, unused, add, drop)
 
     # Moments that stay in their packed format keep their scale, and so their bits.
     kept = {t.part: s.mu_scale for t, s in paired.items() if t.packed and t.packed == s.packed}
@@ -114,16 +115,16 @@ def _fitting_scale(moments: Iterable[Iterable[Array]]) -> Array:
     return functools.reduce(jnp.maximum, ratios)
 
 
-def _check_asked_for(missing: list[Entry], lost: list[Entry]) -> None:
+def _check_asked_for(missing: list[Entry], lost: list[Entry], add: bool, drop: bool) -> None:
     new, old = (", ".join(entry.label for entry in found[:4]) for found in (missing, lost))
-    if missing and lost:
+    if missing and lost and not (add and drop):
         raise difference(
             f"`state` has no {new}, and `like` has no {old}. If these are the same arrays, rename "
-            "them in the checkpoint. Only if they are not, pass add=True and drop=True"
+            "them in the checkpoint. Only if they may be lost, pass add=True and drop=True"
         )
-    if missing:
+    if missing and not add:
         raise difference(f"`state` has no {new}. Pass add=True to take that from `like`")
-    if lost:
+    if lost and not drop:
         raise difference(f"`like` has no {old}. If that may be lost, pass drop=True")
 
 

@@ -23,7 +23,8 @@ from adam_jax.trees import Names, names, unboxed
 ACCUMULATED = "inner_opt_state"
 _LABELLED = {"inner_states", "hyperparams_states"}
 _WRAPPED = {ACCUMULATED, "inner_state", "fast_state", "base_optimizer_state", *_LABELLED}
-MOMENTS = {"mu", "nu", "nu_max"}
+# Beside these fields alone, a count is one of steps.
+_COUNTED = {"mu", "nu", "nu_max", "ema", "v", "v_row", "v_col", "hyperparams"}
 _LOW_BITS = {*Master24State._fields, *Master32State._fields}
 
 Role: TypeAlias = Literal["data", "steps", "rounding", "low bits", "scale"]
@@ -150,7 +151,7 @@ def _role(field: str, own: set[str], fields: Mapping[str, object], packed: bool)
         if field == "step":  # That of `bias_correction`.
             return "steps"
     # Other counts, such as `apply_every`'s, may stand still or start again.
-    if field == "count" and own <= {"count", "hyperparams", "ema", "v", "v_row", "v_col", *MOMENTS}:
+    if field == "count" and own <= {"count", *_COUNTED}:
         return "steps"
     return "steps" if field == "gradient_step" and ACCUMULATED in fields else "data"
 

@@ -56,7 +56,7 @@ def load_master_weights(
         lows.append(low)
 
     def loaded(node: optax.OptState) -> optax.OptState:
-        if not _is_loaded(node):
+        if not is_master(node) and (tx is not None or not isinstance(node, AverageState)):
             return node
         *count, tree = node
         pairs = zip(
@@ -66,7 +66,7 @@ def load_master_weights(
         return type(node)(*count, jax.tree.unflatten(jax.tree.structure(tree), arrays))
 
     if tx is None:
-        _check_no_other_copy(state, {like.shape for like in old})
+        _check_no_other_copy(state, has_scalars=any(not like.ndim for like in old))
     else:
         state = _with_copies_of(jax.tree.unflatten(structure, masters), state, tx)
     return jax.tree.unflatten(structure, new), jax.tree.map(loaded, state, is_leaf=_is_loaded)
@@ -85,15 +85,15 @@ def _is_float(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and is_inexact(leaf.dtype)
 
 
-def _check_no_other_copy(state: optax.OptState, shapes: set[tuple[int, ...]]) -> None:
+def _check_no_other_copy(state: optax.OptState, has_scalars: bool) -> None:
     def is_known(node: object) -> bool:
         accumulates = isinstance(node, optax.MultiStepsState)
         return accumulates or _is_loaded(node) or declared_kind(node) in _WITHOUT_COPIES
 
     for path, node in jax.tree.leaves_with_path(state, is_known):
         if isinstance(node, optax.MultiStepsState):
-            _check_no_other_copy(node.inner_opt_state, shapes)
-        elif _is_float(node) and node.shape in shapes and (node.ndim or shapes == {()}):
+            _check_no_other_copy(node.inner_opt_state, has_scalars)
+        elif _is_float(node) and (node.ndim or has_scalars):
             raise ValueError(
                 f"The state's {jax.tree_util.keystr(path)} may be a copy of the old weights. Pass "
                 "the optimizer too: load_master_weights(state, params, weights, tx=optimizer)."

@@ -3,10 +3,11 @@
 import collections
 from collections.abc import Callable, Hashable
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from adam_jax.checkpoints.entries import ACCUMULATED, MOMENTS, Entry
+from adam_jax.checkpoints.entries import ACCUMULATED, Entry
 from adam_jax.storage.formats import MOMENTS_8BIT, NORM_8BIT, VARIANCE_16BIT
 
 # What two values must share besides their names, from the most to the least, and whether several
@@ -87,10 +88,9 @@ def run_step(
     if target.role == "rounding":  # Any value will do, but noise should not be used twice.
         return jnp.max(jnp.array([source.value() for source in rounding or counts] or 0))
 
-    moments = target if target.kind & MOMENTS else None
+    moments = target if _counts_for_arrays(target) else None
     if target.name == ("step",):  # A bias correction counts the steps of the moments before it.
-        earlier = reversed(targets[: targets.index(target)])
-        moments = next((e for e in earlier if e.role == "steps" and e.kind & MOMENTS), None)
+        moments = next(filter(_counts_for_arrays, reversed(targets[: targets.index(target)])), None)
     if moments in paired:
         return paired[moments].value()
     if moments and not any(e.part == moments.part for e in paired):
@@ -103,17 +103,27 @@ def run_step(
     accumulates = any(map(depth, sources)) and any(map(depth, targets))
     alike = [source for source in counts if not accumulates or depth(source) == depth(target)]
     nearest = [source for source in alike if source.scope == target.scope] or alike
-    if counts and len({int(source.value()) for source in nearest}) != 1:
+    # This layout has a count even if the optimizer has no use for one.
+    if any(e.part == target.part and e.packed == VARIANCE_16BIT for e in targets):
+        return (nearest or counts)[0].value() if counts else jnp.int32(0)
+    if counts and not (nearest and _are_known_equal([source.value() for source in nearest])):
         raise _ambiguous(target, nearest or counts)
     if nearest or rounding:
         return (nearest or rounding)[0].value()
-    # This layout has a count even if the optimizer has no use for one.
-    unneeded = any(e.part == target.part and e.packed == VARIANCE_16BIT for e in targets)
-    if unneeded:
-        return jnp.int32(0)
     if others := [source for source in sources if _may_be_count(source)]:
         raise _ambiguous(target, others)
     return None
+
+
+def _counts_for_arrays(entry: Entry) -> bool:
+    """Whether this is the count of a state such as Adam's, which new arrays would start at 0."""
+    return entry.role == "steps" and entry.name == ("count",) and bool(entry.kind - {"hyperparams"})
+
+
+def _are_known_equal(counts: list[Array]) -> bool:
+    if len(counts) > 1 and any(isinstance(count, jax.core.Tracer) for count in counts):
+        raise difference("A new count needs the run's step, so call convert_state outside jit")
+    return all(count == counts[0] for count in counts[1:])
 
 
 def _may_be_count(entry: Entry) -> bool:

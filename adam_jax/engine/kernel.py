@@ -31,7 +31,6 @@ class StageAtStep:
     old_scalars: Arrays
     new_scalars: Arrays
     format: Format = dataclasses.field(metadata={"static": True})
-    # The first stage cannot tell a gradient from the output of some other transformation.
     sees_gradient: bool = dataclasses.field(metadata={"static": True})
 
 

@@ -105,7 +105,7 @@ class Pipeline:
         counts = (
             part.count(state)
             for part, state in zip(self.flat, states, strict=True)
-            if isinstance(part, StagePart) and not part.stage.follows_weights
+            if isinstance(part, StagePart) and not part.stage._follows_weights
         )
         return next((count for count in counts if count is not None), None)
 
@@ -122,9 +122,13 @@ class Pipeline:
 
     def enclosed(self, name: StateFormat) -> Self:
         """The same, where an Optax wrapper stands between it and a chain with this format."""
-        return self.as_inner().with_parts(
-            part.in_format(
-                nearest_format(part.stage, name) if isinstance(part, StagePart) else name
-            )
-            for part in self.flat
-        )
+        parts: list[Part] = []
+        for part in self.flat:
+            if isinstance(part, Foreign):
+                parts.append(part.in_format(name))
+                continue
+            # The optimizer may stand before the wrapper, unless one of our stages is in here too.
+            follows = any(isinstance(earlier, StagePart) for earlier in parts)
+            part = dataclasses.replace(part, sees_gradient=part.sees_gradient and follows)
+            parts.append(part.in_format(nearest_format(part.stage, name)))
+        return self.as_inner().with_parts(parts)

@@ -34,6 +34,8 @@ class StagePart:
     correction: Stage | None = None  # It follows the stage and shares its count, as in Optax.
     mask: Mask = None
     flags: Flags | None = dataclasses.field(default=None, metadata=_STATIC)  # The mask's result.
+    # Whether the pipeline's input is known to be a gradient, and not some optimizer's output.
+    sees_gradient: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @classmethod
     def of(

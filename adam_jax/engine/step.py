@@ -45,19 +45,19 @@ def step(
     new: list[optax.OptState] = []
     writer_state = old.writer
     for run in _runs(pipeline):
-        done, states = old.parts[: len(new)], old.parts[len(new) :]
+        states = old.parts[len(new) :]
         if isinstance(run, Foreign):
             weights = pipeline.writer.read_tree(params, writer_state)
             updates, *states = _update_foreign(
                 run, len(new), shared, updates, states[0], weights, extra_args
             )
         else:
-            states, stepped = states[: len(run.parts)], waiting.took_step(run.parts, done, new)
-            updates, states, writer_state = update_run(
-                run, updates, states, writer_state, shared, stepped
-            )
+            states = states[: len(run.parts)]
+            updates, states, writer_state = update_run(run, updates, states, writer_state, shared)
         new += states
 
+    if pipeline.has_foreign:
+        new = waiting.waited(old.parts, new)
     if not pipeline.writer.final:
         updates = row_inputs.shaped_as_given(updates, grads, rows)
     count = jax.tree.map(optax.safe_increment, old.rounding_count)

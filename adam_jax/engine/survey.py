@@ -45,6 +45,13 @@ class _Watched:
     path: KeyPath
     log: _Log
 
+    def __getattr__(self, name: str) -> object:
+        """For a function that takes the box for the leaf, and whose result is out of sight."""
+        value = getattr(self.leaf, name)
+        if name == "dtype":
+            self.log.entries.append((self.path, value))
+        return value
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Array]], tuple[KeyPath, _Log]]:
         # The last key is repeated, for functions that label a leaf by it.
         return [(self.path[-1] if self.path else "", self.leaf)], (self.path, self.log)
@@ -86,7 +93,7 @@ def check_masks_ignore_dtypes(survey: Init, params: optax.Params) -> None:
         other_layout, other_labels = choices(shapes_of(params, keep=dtype))
         if layout != other_layout or (labels and other_labels and labels != other_labels):
             raise ValueError(
-                f"A mask or a label function in this chain picks {dtype} weights by their dtype, "
-                "but the chain shows its parts float32 alone. Call the function on the params "
-                "yourself, and pass the tree that it returns."
+                f"A mask or a label function in this chain may pick {dtype} weights by their "
+                "dtype, but the chain shows its parts float32 alone. Call the function on the "
+                "params yourself, and pass the tree that it returns."
             )

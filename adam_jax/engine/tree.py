@@ -21,7 +21,7 @@ from adam_jax.engine.kernel import (
     working_dtype,
 )
 from adam_jax.engine.stage_part import StagePart
-from adam_jax.features import frozen, masks, offload, rows, waiting
+from adam_jax.features import frozen, masks, offload, rows
 from adam_jax.stages.base import at_step
 from adam_jax.storage.dtypes import is_complex
 from adam_jax.storage.formats import CONVERT_HINT, Arrays
@@ -55,9 +55,7 @@ def update_tree(
     states: list[optax.OptState],
     writer_state: optax.OptState,
     shared: Shared,
-    stepped: Array | None,
 ) -> tuple[optax.Updates, list[optax.OptState], optax.OptState]:
-    """`stepped` is False if an earlier part has skipped this step, and None if none can."""
     advanced = [part.advanced(s, updates) for part, s in zip(run.parts, states, strict=True)]
     stages_in = functools.cache(functools.partial(_at_this_step, run, states, advanced))
     lineup, leaves, leaf_rows = _lined_up(run, updates, states, writer_state, shared)
@@ -72,11 +70,10 @@ def update_tree(
         if at_rest or _rounds(run, leaf):
             leaf = leaf._replace(noise=shared.clock.noise(run.start, place))
 
-        kernel = waiting.waiting(update_leaf, stepped)
         if at_rest:
-            kernel = frozen.at_rest(kernel)
+            kernel = frozen.at_rest(update_leaf)
         else:
-            kernel = masks.masked(kernel, [part.applies_to(path) for part in run.parts])
+            kernel = masks.masked(update_leaf, [part.applies_to(path) for part in run.parts])
         kernel = offload.streamed(kernel, after=on_host)
         kernel = rows.by_rows(kernel, leaf_rows[place], path)
         results.append(kernel(stages, run.writer, leaf))
@@ -86,10 +83,7 @@ def update_tree(
         names = column[0] if column else ()
         return with_fields(state, {name: lineup.tree(x[name] for x in column) for name in names})
 
-    new_states = [
-        filled(waiting.waiting_count(part, old, new, stepped), [r.stored[index] for r in results])
-        for index, (part, old, new) in enumerate(zip(run.parts, states, advanced, strict=True))
-    ]
+    new_states = [filled(new, [r.stored[i] for r in results]) for i, new in enumerate(advanced)]
     if run.writer.final:
         writer_state = filled(writer_state, [result.writer_state for result in results])
     return lineup.updates(result.update for result in results), new_states, writer_state
@@ -100,13 +94,15 @@ def _at_this_step(
 ) -> Sequence[StageAtStep]:
     """The stages with their numbers in the dtype `real`, which are worked out once for all."""
     stages = []
-    for place, (part, *states) in enumerate(zip(run.parts, old, new, strict=True), run.start):
+    for part, *states in zip(run.parts, old, new, strict=True):
         count = part.count(states[1])
         t = jnp.ones([], real) if count is None else count.astype(real)
         stage, correction = at_step((part.stage, part.correction), t)
         old_scalars, new_scalars = map(part.format.scalars, states)
         stages.append(
-            StageAtStep(stage, correction, t, old_scalars, new_scalars, part.format, place > 0)
+            StageAtStep(
+                stage, correction, t, old_scalars, new_scalars, part.format, part.sees_gradient
+            )
         )
     return stages
 

@@ -29,16 +29,17 @@ def at_rest(kernel: Kernel) -> Kernel:
 
     def no_step(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result:
         stored = [array for arrays in leaf.stored for array in arrays.values()]
-        if leaf.update is not None:
-            like = leaf.update if leaf.weight is None else leaf.weight
-            update = jnp.zeros_like(like, jnp.int32 if leaf.weight is None else None)
-            return Result(update, leaf.stored, leaf.writer_state)
-        like = next(iter(stored), None) if leaf.weight is None else leaf.weight
-        if like is None or not all(isinstance(array, jax.Array) for array in stored):
-            return Result(None, leaf.stored, leaf.writer_state)  # Equinox's None for a non-weight.
+        like = next((x for x in (leaf.weight, leaf.update, *stored) if x is not None), None)
+        if like is None or not all(
+            isinstance(array, jax.Array) for array in stored
+        ):  # `init` had None here too.
+            return Result(leaf.update, leaf.stored, leaf.writer_state)
+        if leaf.update is not None or _is_integer(stages, leaf):
+            zeros = jnp.zeros_like(like, jnp.int32 if leaf.weight is None else None)
+            return Result(zeros, leaf.stored, leaf.writer_state)
 
-        follows = [bound.stage.follows_weights for bound in stages]
-        if any(follows) and not _is_integer(stages, leaf):
+        follows = [bound.stage._follows_weights for bound in stages]
+        if any(follows):
             still = leaf._replace(update=jnp.zeros_like(like))
             kept = masked(kernel, follows)(stages, Unfinished(writer=writer), still).stored
         else:

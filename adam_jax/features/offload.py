@@ -16,8 +16,8 @@ def moved_to_host(state: optax.OptState) -> optax.OptState:
         if isinstance(leaf, jax.core.Tracer) and leaf.ndim and not placement.is_on_host(leaf):
             # If such a state is donated, JAX ends the process when the result is on the host.
             raise ValueError(
-                "With offload=True, a jitted step needs its state in host memory. Move a restored "
-                "one there with adam_jax.convert_state(state, like=optimizer.init(params))."
+                "With offload=True, a jitted step must know that its state is in host memory. Pass "
+                "a restored one through adam_jax.convert_state(state, like=optimizer.init(params))."
             )
     return placement.arrays_to_host(state)
 

@@ -1,69 +1,92 @@
-"""State that follows the weights stands still on a step that an earlier Optax part has skipped."""
+"""The average of the weights stands still on a step that an earlier Optax wrapper has skipped."""
 
 import functools
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from adam_jax.engine.kernel import Kernel, Leaf, Result, StageAtStep
-from adam_jax.engine.stage_part import StagePart
-from adam_jax.storage.writers import Writer
+from adam_jax.stages.averaging import AverageState
+from adam_jax.storage import placement
 
-_CAN_SKIP = optax.MultiStepsState, optax.ApplyIfFiniteState, optax.ApplyEvery, optax.PartitionState
-
-
-def took_step(parts: Sequence[StagePart], old: optax.OptState, new: optax.OptState) -> Array | None:
-    """Whether the parts with these states took a step. None if none of `parts` has to wait."""
-    return _all(_steps(old, new)) if any(part.stage.follows_weights for part in parts) else None
+_KNOWN = (
+    *(optax.MultiStepsState, optax.ApplyIfFiniteState, optax.ApplyEvery),
+    *(optax.PartitionState, optax.MaskedState, AverageState),
+)
 
 
-def _all(conditions: list[Array]) -> Array | None:
-    return functools.reduce(jnp.logical_and, conditions) if conditions else None
+class _Steps(NamedTuple):
+    """What the parts so far have done with this step."""
+
+    taken: tuple[Array, ...] = ()  # It is skipped if any of these is False.
+    differs: bool = False  # Some weights skip steps that others take.
+
+    def also(self, taken: Array) -> "_Steps":
+        return self._replace(taken=(*self.taken, taken))
+
+    def all_taken(self) -> Array:
+        return functools.reduce(jnp.logical_and, self.taken)
 
 
-def _steps(old: optax.OptState, new: optax.OptState) -> list[Array]:
-    def wrappers(state: optax.OptState) -> list[optax.OptState]:
-        nodes = jax.tree.leaves(state, lambda node: isinstance(node, _CAN_SKIP))
-        return [node for node in nodes if isinstance(node, _CAN_SKIP)]
-
-    steps = []
-    for before, after in zip(wrappers(old), wrappers(new), strict=True):
-        match after:
-            case optax.MultiStepsState():
-                steps.append(after.gradient_step != before.gradient_step)
-                steps += _steps(before.inner_opt_state, after.inner_opt_state)
-            case optax.ApplyIfFiniteState():
-                steps += [after.last_finite, *_steps(before.inner_state, after.inner_state)]
-            case optax.ApplyEvery():
-                steps.append(after.count == 0)
-            case optax.PartitionState(groups):
-                found = (_all(_steps(before.inner_states[key], groups[key])) for key in groups)
-                if by_group := [step for step in found if step is not None]:
-                    steps.append(functools.reduce(jnp.logical_or, by_group))
-    return steps
+def waited(old: optax.OptState, new: optax.OptState) -> optax.OptState:
+    """The new state of a chain, with the old averages if the step was skipped before them."""
+    nodes = jax.tree.leaves(new, lambda node: isinstance(node, AverageState))
+    has_average = any(isinstance(node, AverageState) for node in nodes)
+    return _in_order(old, new, _Steps())[0] if has_average else new
 
 
-def waiting(kernel: Kernel, stepped: Array | None) -> Kernel:
-    """Keeps the old arrays of stages that follow the weights, unless `stepped`."""
-
-    def if_stepped(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result:
-        result = kernel(stages, writer, leaf)
-        stored = (
-            optax.tree.where(stepped, new, old) if bound.stage.follows_weights else new
-            for bound, old, new in zip(stages, leaf.stored, result.stored, strict=True)
-        )
-        return result._replace(stored=tuple(stored))
-
-    return kernel if stepped is None else if_stepped
+def _in_order(
+    old: optax.OptState, new: optax.OptState, steps: _Steps
+) -> tuple[optax.OptState, _Steps]:
+    nodes, structure = jax.tree.flatten(new, lambda node: isinstance(node, _KNOWN))
+    results = []
+    for before, after in zip(structure.flatten_up_to(old), nodes, strict=True):  # type: ignore[attr-defined]
+        after, steps = _one_part(before, after, steps)
+        results.append(after)
+    return jax.tree.unflatten(structure, results), steps
 
 
-def waiting_count(
-    part: StagePart, old: optax.OptState, new: optax.OptState, stepped: Array | None
-) -> optax.OptState:
-    """The same for a part's count and scalars."""
-    if stepped is None or not part.stage.follows_weights:
-        return new
-    return jax.tree.map(lambda x, was: x if x is was else jnp.where(stepped, x, was), new, old)
+def _one_part(
+    old: optax.OptState, new: optax.OptState, steps: _Steps
+) -> tuple[optax.OptState, _Steps]:
+    match new:
+        case AverageState() if steps.differs:
+            raise ValueError(
+                "average_weights cannot follow a wrapper that skips steps for only some weights. "
+                "Put the average in the same group as that wrapper, or the wrapper around all."
+            )
+        case AverageState():
+            return placement.chosen(steps.all_taken(), new, old) if steps.taken else new, steps
+        case optax.MultiStepsState():
+            inner, steps = _in_order(old.inner_opt_state, new.inner_opt_state, _Steps())
+            emitted = new.gradient_step != old.gradient_step
+            return new._replace(inner_opt_state=inner), steps.also(emitted)
+        case optax.ApplyIfFiniteState():
+            inner, steps = _in_order(old.inner_state, new.inner_state, steps)
+            return new._replace(inner_state=inner), steps.also(new.last_finite)
+        case optax.ApplyEvery():
+            return new, _Steps((new.count == 0,))
+        case optax.MaskedState():
+            inner, within = _in_order(old.inner_state, new.inner_state, steps)
+            return optax.MaskedState(inner), _side_by_side([within, steps], steps)
+        case optax.PartitionState(groups):
+            found = {
+                label: _in_order(old.inner_states[label].inner_state, group.inner_state, steps)
+                for label, group in groups.items()
+            }
+            groups = {label: optax.MaskedState(inner) for label, (inner, _) in found.items()}
+            return optax.PartitionState(groups), _side_by_side(
+                [s for _, s in found.values()], steps
+            )
+    # With momentum or the like after the wrapper, the weights move on every step.
+    return new, _Steps() if jnp.ndim(new) else steps
+
+
+def _side_by_side(groups: list[_Steps], before: _Steps) -> _Steps:
+    if all(group is before for group in groups):
+        return before
+    if all(group.taken and not group.differs for group in groups):
+        return _Steps((functools.reduce(jnp.logical_or, map(_Steps.all_taken, groups)),))
+    return _Steps(differs=any(group.taken or group.differs for group in groups))

@@ -67,13 +67,12 @@ class Stage:
     Attributes:
         slots: The state, as a dict from a name to its kind: `Mean`, `MeanSquare`, `Norm` or `Slot`.
         elementwise: Each output depends on its own element alone. Row updates need this.
-        follows_weights: The state is about the weights, and not the gradients. It then advances
-            for a frozen leaf too, and stands still on a step that an earlier part has skipped.
     """
 
     slots: ClassVar[Mapping[str, Slot]] = {}
     elementwise: ClassVar[bool] = False
-    follows_weights: ClassVar[bool] = False
+    # The state is about the weights. It advances for a frozen leaf, and its count may stand still.
+    _follows_weights: ClassVar[bool] = False
     State: ClassVar[Callable[..., tuple]]
     _kinds: ClassVar[dict[str, object]]  # The annotation of each field.
 

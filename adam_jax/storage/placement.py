@@ -33,6 +33,15 @@ def returned(new: optax.Params, old: optax.Params) -> optax.Params:
     return jax.tree.map(lambda x, was: to_host(x) if is_on_host(was) else x, new, old)
 
 
+def chosen(condition: Array, new: optax.Params, old: optax.Params) -> optax.Params:
+    """`new` if `condition`, and otherwise `old`, in whichever memory each array is."""
+
+    def choose(x: Array, was: Array) -> Array:
+        return x if x is was else returned(jnp.where(condition, *fetched((x, was))), was)
+
+    return jax.tree.map(choose, new, old)
+
+
 def sharded_like(weight: Array, value: Array) -> Array:
     """`value` in the weight's shape, with the sharding that XLA will find for the weight.
 
@@ -63,4 +72,7 @@ def placed_like(array: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
     abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
     if sharding is None or abstract or not getattr(like, "committed", True):
         return array
+    if is_on_host(like):
+        # An array that Orbax restored to the host has a type that does not say so until it moves.
+        return to_host(jax.device_put(array, sharding.with_memory_kind("device")))
     return jax.device_put(array, sharding)

@@ -92,15 +92,19 @@ def _dense(gradient, ids, shape):
     return dense, read
 
 
-def _skipped(state):
-    """Whether some wrapper has just held a step back."""
-    if isinstance(state, optax.MultiStepsState) and state.mini_step:
-        return True
-    if isinstance(state, optax.ApplyEvery) and state.count:
-        return True
-    if isinstance(state, optax.ApplyIfFiniteState) and not state.last_finite:
-        return True
-    return isinstance(state, tuple) and any(map(_skipped, state))
+def _skipped(state, so_far=False):
+    """Whether some wrapper has just held a step back, with no later part that has moments."""
+    if isinstance(state, optax.MultiStepsState):
+        return bool(state.mini_step) or _skipped(state.inner_opt_state)
+    if isinstance(state, optax.ApplyEvery):
+        return bool(state.count)
+    if isinstance(state, optax.ApplyIfFiniteState):
+        return not state.last_finite or _skipped(state.inner_state, so_far)
+    if not isinstance(state, tuple | dict):
+        return so_far and not np.ndim(state)
+    for part in state.values() if isinstance(state, dict) else state:
+        so_far = _skipped(part, so_far)
+    return so_far
 
 
 class Expected(NamedTuple):

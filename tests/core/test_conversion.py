@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 from jax.sharding import AxisType, NamedSharding
@@ -72,6 +73,9 @@ def test_a_converted_run_goes_on_as_if_unbroken(name, saved):
             adam_jax.convert_state(saved(state), new.init(params))
         assert str(error.value).count("=True") == 1
     state = adam_jax.convert_state(saved(state), new.init(params), **asked)
+    assert len({x.unsafe_buffer_pointer() for x in jax.tree.leaves(state)}) == len(
+        jax.tree.leaves(state)
+    )
     resumed, unbroken = run(new, LATE, params, state)[1:], run(new, GRADS)[1:]
     chex.assert_trees_all_close(resumed, unbroken, rtol=1e-4, atol=1e-5)
 
@@ -222,3 +226,30 @@ def test_reset_may_return_a_numpy_bool():
     chex.assert_trees_all_equal(
         adam_jax.convert_state(ADAM.init(1.0), like, reset=lambda _: np.True_), like
     )
+
+
+def test_offloaded_state_that_orbax_restored_to_the_host(tmp_path):
+    tx, params = adam_jax.chain(ADAM, offload=True), jnp.ones(8)
+    _, state = step(tx, params, tx.init(params), params)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run", tx.init(params))
+    restored = adam_jax.convert_state(restored, like=tx.init(params))
+    advance = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
+    resumed, unbroken = (advance(params + 0, s, params) for s in (restored, state))
+    chex.assert_trees_all_equal(*jax.device_get((resumed, unbroken)))
+
+
+@pytest.mark.parametrize("wrap", [optax.flatten, lambda tx: tx])
+def test_a_copy_of_any_shape_is_noticed(wrap):
+    tx = adam_jax.chain(wrap(optax.contrib.schedule_free_sgd(0.1)), master_bits=32)
+    params = {"a": jnp.zeros([], jnp.bfloat16), "b": jnp.zeros([], jnp.bfloat16)}
+    with pytest.raises(ValueError, match="copy of the old weights"):
+        adam_jax.load_master_weights(tx.init(params), params, {"a": 1.0, "b": 2.0})
+
+
+def test_a_format_changes_under_jit():
+    old, new = (adam_jax.rmsprop(RATE, centered=True, state_format=x) for x in ("auto", "16bit"))
+    _, params, state = run(old, EARLY)
+    assert jax.jit(lambda s: adam_jax.convert_state(s, new.init(params)))(state)[0].count == 100

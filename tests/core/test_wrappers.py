@@ -139,6 +139,15 @@ def test_picking_weights_by_their_dtype_is_refused(make, dtype):
     adam_jax.chain(make(lambda *labels: by_dtype(dtype, *labels)(params))).init(params)
 
 
+def test_labels_by_dtype_from_a_comprehension_are_refused():
+    def labels(tree):
+        return {key: int(weight.dtype == jnp.bfloat16) for key, weight in tree.items()}
+
+    tx = adam_jax.chain(optax.partition({0: optax.sgd(0.1), 1: optax.set_to_zero()}, labels))
+    with pytest.raises(ValueError, match="by their dtype"):
+        tx.init({"base": ONES, "adapter": jnp.ones(4)})
+
+
 @pytest.mark.parametrize(
     "mask",
     [
@@ -195,6 +204,13 @@ def test_gradients_for_each_example():
 @pytest.mark.parametrize("wrap", [lambda tx: optax.masked(tx, True), optax.chain])
 def test_a_stage_that_cannot_see_the_gradient_refuses(wrap, make, compose):
     tx = compose(adam_jax.adam(1e-3), wrap(make(Cautious())))
+    with pytest.raises(ValueError, match="at.gradient, which is not known here"):
+        tx.update(ONES, tx.init(ONES), ONES)
+
+
+def test_a_wrapped_chain_does_not_take_an_optimizer_s_output_for_the_gradient():
+    inner = adam_jax.chain(optax.clip(1.0), Cautious())
+    tx = adam_jax.chain(adam_jax.adam(1e-3), optax.masked(inner, True))
     with pytest.raises(ValueError, match="at.gradient, which is not known here"):
         tx.update(ONES, tx.init(ONES), ONES)
 

@@ -1,6 +1,7 @@
 """A zero is a number, None freezes a leaf, and a skipped step is known from the part that skips."""
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from tests.helpers import run, step
 
 
 def average_of(tx, grads):
-    return optax.tree.get(run(tx, np.float32(grads))[2], "average")
+    return optax.tree.get(run(tx, np.float32(grads)[:, None])[2], "average")
 
 
 @pytest.mark.parametrize("compose", [adam_jax.chain, optax.chain])
@@ -44,7 +45,8 @@ def in_pairs(tx):
         ([SGD, optax.apply_every(2)], [1, 1, 0, 0, 2, 2, 9], [-2, -2, -6]),
         ([unless_bad(in_pairs(SGD))], [1, 1, NAN, NAN, 2, NAN, 2], [-1, -3]),
         ([in_pairs(unless_bad(SGD))], [1, 1, 2, 2, 5, NAN], [-1, -3]),
-        ([optax.partition({0: in_pairs(SGD), 1: SGD}, 0)], [1, 1, 2, 2, 9], [-1, -3]),
+        ([optax.partition({0: in_pairs(SGD), 1: in_pairs(SGD)}, 0)], [1, 1, 2, 2, 9], [-1, -3]),
+        ([optax.apply_every(2), adam_jax.sgd(1.0, 0.5)], [1, 1, 1], [0, -2, -3]),
         ([optax.MultiSteps(SGD, 1, should_skip_update_fn=optax.skip_not_finite)], [1, NAN], [-1]),
     ],
 )
@@ -53,6 +55,38 @@ def test_the_average_waits_on_a_skipped_step(parts, grads, weights, corrected):
     expected = reference.average(np.float64(weights), 0.5)[-1]
     expected /= 1 - corrected * 0.5 ** len(weights)
     np.testing.assert_allclose(average_of(tx, grads), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "compose",
+    [
+        lambda tx, average: adam_jax.chain(tx, optax.masked(average, True)),
+        lambda tx, average: adam_jax.chain(optax.chain(tx, average)),
+        lambda tx, average: adam_jax.chain(optax.masked(optax.chain(tx, average), True)),
+    ],
+)
+def test_an_average_inside_a_wrapper_waits_too(compose):
+    tx = compose(in_pairs(SGD).gradient_transformation(), adam_jax.average_weights(0.5))
+    assert average_of(tx, [1, 1, 2, 2, 9]) == -1.75
+
+
+@pytest.mark.parametrize(
+    "for_some",
+    [
+        optax.partition({0: in_pairs(SGD), 1: SGD}, [0, 1]),
+        optax.masked(optax.apply_every(2), [True, False]),
+    ],
+)
+def test_an_average_of_weights_that_skip_different_steps_is_refused(for_some):
+    with pytest.raises(ValueError, match="skips steps for only some weights"):
+        run(adam_jax.chain(for_some, adam_jax.average_weights(0.5)), [np.ones(1, "f")] * 2)
+
+
+def test_none_for_an_integer_leaf_gives_an_array():
+    params = {"w": jnp.ones(2), "n": jnp.int32([3, 4])}
+    tx = optax.chain(adam_jax.scale_by_adam(), optax.scale(-0.5))
+    updates, _ = tx.update({"w": jnp.ones(2), "n": None}, tx.init(params), params)
+    np.testing.assert_array_equal(eqx.apply_updates(params, updates)["n"], [3, 4])
 
 
 PARAMS = {"live": jnp.ones(2), "cold": {"a": jnp.ones(3), "b": jnp.ones(2, jnp.bfloat16)}}
