@@ -82,6 +82,7 @@ def convert_state(
 
     # Moments that stay in their packed format keep their scale, and so their bits.
     kept = {t.part: s.mu_scale for t, s in paired.items() if t.packed and t.packed == s.packed}
+    kept |= {t.part: s.array for t, s in paired.items() if t.role == "scale" and not t.kind}
 
     @functools.cache
     def scale_of(part: Names) -> ArrayLike:

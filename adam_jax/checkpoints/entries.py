@@ -74,11 +74,13 @@ def _is_state(node: object) -> bool:
     return known and isinstance(node, tuple) and not isinstance(node, optax.MaskedNode)
 
 
-def nesting_of(node: optax.OptState) -> Nesting:
+def nesting_of(node: optax.OptState, labelled: bool = False) -> Nesting:
     """Where states hold other states, as far as their types show. This reaches any wrapper."""
     fields = _fields(node)
     found = {(frozenset(fields), key) for key, child in fields.items() if _is_state(child)}
-    return found.union(*map(nesting_of, fields.values()))
+    within = (nesting_of(child, key in _LABELLED and not labelled) for key, child in fields.items())
+    # Labels are the user's words, and may spell the fields of some other state.
+    return (set() if labelled else found).union(*within)
 
 
 def entries(

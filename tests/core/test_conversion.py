@@ -253,3 +253,10 @@ def test_a_format_changes_under_jit():
     old, new = (adam_jax.rmsprop(RATE, centered=True, state_format=x) for x in ("auto", "16bit"))
     _, params, state = run(old, EARLY)
     assert jax.jit(lambda s: adam_jax.convert_state(s, new.init(params)))(state)[0].count == 100
+
+
+def test_labels_may_spell_a_state_s_fields_and_a_group_may_be_empty(saved):
+    groups = {"mu": adam_jax.lion(0.1), "count": adam_jax.adam(0.1, state_format="8bit")}
+    tx, params = optax.partition(groups, "mu"), {"0": nn.Partitioned(jnp.ones(2), (None,))}
+    _, state = tx.update(params, tx.init(params), params)
+    chex.assert_trees_all_equal(adam_jax.convert_state(saved(state), tx.init(params)), state)
