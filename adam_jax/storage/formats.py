@@ -160,14 +160,13 @@ class Packed:
         if not self.moving_scale or noise is None or self.is_unused(words):
             return stored
 
-        def rescale(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            moments = self.load({self.field: carry[1]}, old)
+        def rescaled(words: Array) -> Array:
+            moments = self.load({self.field: words}, old)
             bits = dict.fromkeys(moments, noise.draws(words.shape).independent())
-            return jnp.array(False), self.store(moments, {}, new, bits)[self.field]
+            return self.store(moments, {}, new, bits)[self.field]
 
-        # A loop that runs once or never works in place, where `cond` would copy the array.
-        start = old["mu_scale"] != new["mu_scale"], words
-        return {self.field: jax.lax.while_loop(lambda carry: carry[0], rescale, start)[1]}
+        changed = old["mu_scale"] != new["mu_scale"]
+        return {self.field: jax.lax.cond(changed, rescaled, lambda words: words, words)}
 
 
 def _typical_ratio(stage: Stage, t: Array) -> Array:
