@@ -69,7 +69,7 @@ class LpNorm(Stage):
         return _over(new.mu, new.nu * unbias + self.eps)
 
     def hypot(self, a: Array, b: Array) -> Array:
-        """(aᵖ + bᵖ)^(1/p), by logarithms: XLA's `**` is much slower on a CPU."""
+        """(aᵖ + bᵖ)^(1/p), by logarithms, as two `**` for each element are slower on a CPU."""
         larger, smaller = jnp.maximum(a, b), jnp.minimum(a, b)
         ratio = jnp.maximum(_over(smaller, larger), 1e-18)  # Negligible, with a finite logarithm.
         return larger * jnp.exp(jnp.log(1 + jnp.exp(self.p * jnp.log(ratio))) * (1 / self.p))

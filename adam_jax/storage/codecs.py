@@ -65,7 +65,7 @@ def encode_8bit(mu: jax.Array, nu: jax.Array, noise: Sequence[ArrayLike], power:
     scrambled = scramble(noise[1])
     notch = jnp.minimum(drop_bits(jnp.where(sixteenths < 16, even, by_octave), 19, scrambled), 31)
     high = level << 5 | bits_of(mu) >> 16 & 0x8000
-    # Joined last and in 16 bits, so that XLA stores the word and does not compute it twice.
+    # If the halves were joined in 32 bits, a CPU would compute the word again for each reader.
     return high.astype(jnp.uint16) | notch.astype(jnp.uint16)
 
 

@@ -150,7 +150,7 @@ class Packed:
     def store(self, values: Arrays, like: Arrays, scalars: Arrays, noise: Arrays | None) -> Arrays:
         mu, nu = values["mu"].astype(jnp.float32), values["nu"].astype(jnp.float32)
         if self.moving_scale:
-            mu *= 1 / scalars["mu_scale"]
+            mu *= 1 / scalars["mu_scale"]  # With `/=`, a CPU would divide each element.
         bits = [noise["mu"], noise["nu"]] if noise else [HALF, HALF]
         return {self.field: self.encode(*jax.lax.stop_gradient((mu, nu)), bits)}
 
@@ -189,7 +189,7 @@ def _refuse_complex(dtype: np.dtype) -> None:
     if is_complex(dtype):
         raise TypeError(
             'compact state cannot hold complex moments. Use state_format="auto", which '
-            "optax.partition can apply to that leaf asingle."
+            "optax.partition can apply to that leaf alone."
         )
 
 

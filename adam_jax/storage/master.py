@@ -72,7 +72,7 @@ def split(
     weight, offset = from_bits(nearest) - shift, (bits - nearest).astype(jnp.int32)
     if dtype != jnp.bfloat16:  # A weight of zero does not keep its sign, so the offset has it.
         offset = jnp.where((weight == 0) & (master < 0), -offset, offset)
-    # Without this select, CUDA 13.0's assembler casts the float and not its bits, to zeros.
+    # Without this select, CUDA 13.0's assembler stores a float's value in place of its low bits.
     finite = jnp.isfinite(master)
     low = _shifted(jnp.where(finite, offset, 0), -lost).astype(low_dtype)
     return jnp.where(finite, weight, master), low

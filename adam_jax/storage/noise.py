@@ -35,8 +35,8 @@ class Clock(NamedTuple):
 
     def noise(self, part: int, place: int) -> "Noise":
         """The noise for one array of one part of a chain."""
-        # The seed is read from a table at run time, always at index 0. As a plain constant it
-        # would go into the leaf's kernels, and no two leaves could share their code.
+        # The seed is read from a table at run time. As a plain constant it would go into the
+        # leaf's kernels, and XLA would compile them for each leaf, several times more slowly.
         return Noise(self, (np.arange(2, dtype=np.uint32) + (part << 20) + place) * _LEAF_STRIDE)
 
 
@@ -58,8 +58,8 @@ class Noise(NamedTuple):
 
     def draws(self, shape: tuple[int, ...]) -> "Draws":
         # The index is always 0, as a count is never negative, but XLA cannot tell.
-        # Starting from the seed, no two leaves have a term in common, for which XLA would merge
-        # their kernels. One iota for each axis shards with no communication.
+        # If the seed were added last, leaves of one shape would share the terms before it, and a
+        # GPU would merge their kernels into one that needs six times the registers.
         position = jax.lax.dynamic_index_in_dim(self.seed, self.clock.step >> 31, keepdims=False)
         for axis in range(len(shape)):
             if axis == 0 and self.rows is not None:

@@ -45,16 +45,16 @@ def chosen(condition: Array, new: optax.Params, old: optax.Params) -> optax.Para
 def sharded_like(weight: Array, value: Array) -> Array:
     """`value` in the weight's shape, with the sharding that XLA will find for the weight.
 
-    Under jit, `full_like` would not depend on the weight, and would lose its sharding. XLA sees
-    through these comparisons only after it has spread shardings, and then drops the weight. Each
-    back end sees through a different one, and with the wrong one `jit(init)` computes the weights.
+    Under jit, `full_like` would not depend on the weight, and would lose its sharding. XLA finds
+    that these comparisons are false only after it has spread shardings, and then drops the weight.
     """
+    # With the CPU's comparison a GPU loses the sharding, and with the other a CPU keeps the weight.
     never = jax.lax.platform_dependent(
         weight.real,
         cpu=lambda x: x.astype(jnp.uint8) < 0,
         default=lambda x: (x != 0).astype(jnp.int32) < (x != 0).astype(jnp.int32),
     )
-    # If the two branches were equal, XLA would drop the comparison too early.
+    # With `value` in both branches, a GPU would drop the comparison early, and lose the sharding.
     return jnp.where(never, jnp.logical_not(value).astype(value.dtype), value)
 
 

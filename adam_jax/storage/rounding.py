@@ -29,7 +29,7 @@ def leading_bits(x: Array, spare: int, noise: ArrayLike) -> Array:
 
 
 def _as_bfloat16(bits: Array) -> Array:
-    """The same as `astype` on a value that is already rounded, and faster on a CPU."""
+    """For bits that are already rounded, which `astype` would spend time rounding again."""
     return jax.lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
 
 
@@ -55,8 +55,8 @@ def round_to(x: Array, dtype: DTypeLike, noise: ArrayLike) -> Array:
     if dtype != jnp.bfloat16:
         return jnp.where(in_range, onto_grid(x, dtype, noise), x).astype(dtype)
     rounded, cut = drop_bits(bits_of(x), 16, noise), bits_of(x) >> 16
-    # XLA's CPU back end must store this result, and not compute it again for each reader,
-    # which is four times slower. It does so after a cast in jax 0.10, and after a select later.
+    # Unless this ends in a cast or a select, a CPU computes it again for each reader, from the old
+    # state. In jax 0.10 only the cast prevents that, and in later ones the select is faster.
     if jax.__version_info__ < (0, 11):
         return from_bits(jnp.where(in_range, rounded, cut) << 16).astype(dtype)
     return jnp.where(in_range, _as_bfloat16(rounded), _as_bfloat16(cut))
