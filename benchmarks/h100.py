@@ -50,12 +50,16 @@ def _device():
 def placed(tree):
     """The arrays' shapes, on the H100 or in its host's memory."""
 
+    mesh = jax.sharding.Mesh([_device()], "x")
+    on_card = jax.NamedSharding(mesh, jax.P())
+    # A device that only compiles has no memories, so a sharding on it would forget the kind.
+    on_host = jax.NamedSharding(mesh.abstract_mesh, jax.P(), memory_kind="pinned_host")
+
     def place(leaf):
-        on_host = getattr(leaf, "memory_space", None) == jax.memory.Space.Host
-        kind = "pinned_host" if on_host else "device"
-        # With a SingleDeviceSharding, a traced array would not know which memory it is in.
-        sharding = jax.NamedSharding(jax.sharding.Mesh([_device()], "x"), jax.P(), memory_kind=kind)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+        offloaded = getattr(leaf, "memory_space", None) == jax.memory.Space.Host
+        return jax.ShapeDtypeStruct(
+            leaf.shape, leaf.dtype, sharding=on_host if offloaded else on_card
+        )
 
     return jax.tree.map(place, tree)
 
