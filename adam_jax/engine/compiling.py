@@ -23,8 +23,7 @@ def compiled(function: Callable[..., Output]) -> Callable[..., Output]:
     `inject_hyperparams` makes the optimizer anew on every step, which must not compile it again.
     """
 
-    # Inside a jitted step it is inlined, so that XLA has one call fewer to copy and flatten.
-    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    @functools.partial(jax.jit, static_argnums=0)
     def whole_tree(
         structure: PyTreeDef, floats: Array, others: list[Array | None], arguments: tuple
     ) -> Output:

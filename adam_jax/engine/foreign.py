@@ -77,8 +77,8 @@ class Foreign:
             made = surveyed.get(path)
             if not isinstance(made, Claimed):
                 return array if is_narrow_array(made) else widen(array)
-            # If our optimizer rounded its own state, XLA would keep `apply_if_finite`'s branch,
-            # with float32 copies around it. But only it can round a few rows of a table.
+            # If our optimizer rounded its own state, a GPU would keep `apply_if_finite`'s
+            # branch, with float32 copies around it. But only it can round a few rows of a table.
             return array if by_rows and made.has_count else widen(array)
 
         return jax.tree.map_with_path(loaded, state)

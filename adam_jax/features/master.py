@@ -22,7 +22,8 @@ def _is_16_bits(dtype: np.dtype) -> bool:
     return is_narrow(dtype) and dtype.itemsize == 2
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))  # Without jit, it would copy the weight.
+# Without jit, each operation would make a whole array.
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _no_low_bits(weight: Array, dtype: type, offload: bool) -> Array:
     return placement.state_for(weight, jnp.zeros([], dtype), offload)
 

@@ -120,7 +120,7 @@ def scatter(table: Array, values: Array, indices: Array) -> Array:
 def spread(values: Array, indices: Array, table: Array) -> Array:
     """An update of the table's shape.
 
-    XLA folds adding it to the table into one scatter. With `set` for `add`, it makes it whole.
+    With `set` for `add`, XLA would build this whole array, and not scatter into the table.
     """
     zeros, sharding = jnp.zeros_like(table, values.dtype), _explicit_sharding(table)
     return zeros.at[indices].add(
