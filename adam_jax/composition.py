@@ -27,6 +27,7 @@ def chain(
     state_format: StateFormat = "auto",
     master_bits: Literal[24, 32] | None = None,
     offload: bool = False,
+    skip_nonfinite: bool = False,
 ) -> Transformation:
     """`optax.chain`, in which everything runs in float32 or wider and weights are rounded last.
 
@@ -42,10 +43,12 @@ def chain(
         master_bits: Keep the bits below each 16-bit weight in the state, for a master weight of
             24 or 32 bits. Updates are then float32, so add them with `optax.apply_updates`.
         offload: Keep the state in the host's memory. Our stages fetch it leaf by leaf.
+        skip_nonfinite: After a gradient with a NaN or an infinity, leave the weights and the state
+            as they were. `optax.tree.get(state, "skipped_steps")` counts those steps.
     """
     check_name(state_format)
     writer = Stochastic() if master_bits is None else Master(bits=master_bits)
-    pipeline = Pipeline(tuple(map(_parts_of, parts)), writer, bool(offload))
+    pipeline = Pipeline(tuple(map(_parts_of, parts)), writer, bool(offload), bool(skip_nonfinite))
     flat = [part.in_format(state_format) for part in pipeline.flat]
     return from_pipeline(pipeline.with_parts(_placed(flat, place) for place in range(len(flat))))
 

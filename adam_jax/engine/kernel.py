@@ -41,6 +41,7 @@ class Leaf(NamedTuple):
     stored: tuple[Arrays, ...]  # The state of each stage.
     writer_state: Arrays  # The state of the writer.
     noise: Noise | None = None  # None if nothing is rounded.
+    proceed: Array | None = None  # If this is False, the weight and the state stay as they are.
 
 
 class Result(NamedTuple):
@@ -80,7 +81,7 @@ def _update(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result
         noise = None
         if draws and bound.format.is_lossy(arrays):
             noise = {name: draws.even(next(streams)) for name in bound.stage.slots}
-        slots = _Slots(bound, arrays, noise, g)
+        slots = _Slots(bound, arrays, noise, g, leaf.proceed)
         at = Context(bound.t, slots.keep, gradient if bound.sees_gradient else None, weight)
         g = slots.checked(bound.stage.update(slots.input, Values(**slots.old), at))
         if bound.correction:
@@ -90,6 +91,8 @@ def _update(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result
         # over the weights reads the stage's size anyway, and would need one more read for g.
         signal = slots.kept[slots.sizes[-1]] if slots.sizes else signal
 
+    if leaf.proceed is not None:
+        g = jnp.where(leaf.proceed, g, 0)
     update, writer_state = writer.write(
         g, update_dtype(writer, leaf), leaf.weight, leaf.writer_state, draws, signal
     )
@@ -123,8 +126,15 @@ def _nan_unless_finite(g: Array) -> Array:
 class _Slots:
     """Loads one stage's state for one leaf, and collects what the stage keeps."""
 
-    def __init__(self, bound: StageAtStep, stored: Arrays, noise: Arrays | None, g: Array) -> None:
-        self.bound, self.noise, self.g = bound, noise, g
+    def __init__(
+        self,
+        bound: StageAtStep,
+        stored: Arrays,
+        noise: Arrays | None,
+        g: Array,
+        proceed: Array | None,
+    ) -> None:
+        self.bound, self.noise, self.g, self.proceed = bound, noise, g, proceed
         powers = {n: slot.power for n, slot in bound.stage.slots.items() if isinstance(slot, Size)}
         self.sizes = list(powers)
         self.old = self._widened(bound.format.load(stored, bound.old_scalars))
@@ -147,16 +157,20 @@ class _Slots:
             # A checkpoint of Optax's may hold an overflowed size, which fading would make NaN.
             if storage.largest_gradient == np.inf:
                 exact[name] = jax.lax.select(self.old[name] == np.inf, self.old[name], exact[name])
-        if isinstance(storage, Packed):  # One word holds both slots, so it waits for the second.
+        if isinstance(storage, Packed):
             exact = self.kept | exact
-            if exact.keys() != self.old.keys():
+            if exact.keys() != self.old.keys():  # One word holds both slots, so it waits for both.
                 self.kept = exact
                 return Values(**exact)
-        arrays = storage.store(exact, self.stored, scalars, self.noise)
+            words = storage.store(exact, self.stored, scalars, self.noise)
+            arrays = self._unless_skipped(words, self.stored)
+        else:  # Rounding leaves an old value as it is.
+            exact = self._unless_skipped(exact, self.old)
+            arrays = storage.store(exact, self.stored, scalars, self.noise)
         self.stored |= arrays
         if self.noise:
-            # A CPU makes one pass for each output. Unless the pass over the weights reads what
-            # the others have stored, it needs a copy of the old state.
+            # Unless a CPU's pass over the weights reads what the other passes stored, it computes
+            # the moments again from the old state. A GPU makes one pass, and need not decode.
             self.kept |= jax.lax.platform_dependent(
                 cpu=lambda: self._widened(storage.reload(arrays, scalars, exact)),
                 default=lambda: exact,
@@ -169,6 +183,12 @@ class _Slots:
         if self.kept.keys() != self.old.keys() or getattr(output, "shape", None) != self.g.shape:
             raise self._misuse()
         return output
+
+    def _unless_skipped(self, new: Arrays, old: Arrays) -> Arrays:
+        """If this choice were made after the kernel, XLA could not overwrite the state in place."""
+        if self.proceed is None:
+            return new
+        return {name: jnp.where(self.proceed, value, old[name]) for name, value in new.items()}
 
     def _widened(self, values: Arrays) -> Arrays:
         real = self.bound.t.dtype

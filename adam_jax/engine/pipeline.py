@@ -11,6 +11,7 @@ from jax import Array
 from adam_jax.engine import layouts
 from adam_jax.engine.foreign import Foreign
 from adam_jax.engine.stage_part import StagePart
+from adam_jax.features.skipping import SkipState
 from adam_jax.storage.dtypes import is_narrow_array
 from adam_jax.storage.formats import (
     CONVERT_HINT,
@@ -47,6 +48,7 @@ class States(NamedTuple):
 
     parts: list[optax.OptState]
     writer: optax.OptState  # None, unless the writer has a state.
+    skips: SkipState | None
     rounding_count: Array | None  # None, unless it is needed and no stage has a steady count.
 
 
@@ -56,6 +58,7 @@ class Pipeline:
     parts: Parts
     writer: Writer = dataclasses.field(metadata=_STATIC)
     offload: bool = dataclasses.field(default=False, metadata=_STATIC)
+    skip_nonfinite: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def flat(self) -> list[Part]:
@@ -72,29 +75,44 @@ class Pipeline:
         return jax.tree.unflatten(jax.tree.structure(self.parts, _is_part), items)
 
     def split(self, state: optax.OptState) -> States:
-        parts, writer_state = self._split_top(state)
-        return States(layouts.without_count(parts), writer_state, layouts.rounding_count(state))
+        found = self._split_top(state)
+        parts, count = layouts.without_count(found.parts), layouts.rounding_count(state)
+        return found._replace(parts=parts, rounding_count=count)
 
-    def _split_top(self, state: optax.OptState) -> tuple[list[optax.OptState], optax.OptState]:
+    def _split_top(self, state: optax.OptState) -> States:
+        """The parts' states may be followed by the writer's, the skips and a count for rounding."""
         length = len(self.parts) if isinstance(self.parts, tuple) else 1
-        entries, writer_state = state if type(state) in (tuple, list) else [], None
+        entries = list(state) if type(state) in (tuple, list) else []
         if len(entries) > length and isinstance(entries[-1], layouts.RoundingCount):
-            state = entries = entries[:-1] if isinstance(self.parts, tuple) else entries[0]
-        if self.writer.state_type:
-            if not entries or not isinstance(entries[-1], self.writer.state_type):
-                raise TypeError(f"The state lacks this chain's master bits. {CONVERT_HINT}")
-            *state, writer_state = entries
-        return _split(self.parts, state), writer_state
+            entries.pop()
+            state = entries if isinstance(self.parts, tuple) else entries[0]
+
+        def last(kind: type | None) -> optax.OptState:
+            if kind and not (entries and isinstance(entries[-1], kind)):
+                raise TypeError(f"The state lacks this chain's {kind.__name__}. {CONVERT_HINT}")
+            return entries.pop() if kind else None
+
+        skips, writer_state = (
+            last(SkipState if self.skip_nonfinite else None),
+            last(self.writer.state_type),
+        )
+        return States(
+            _split(self.parts, entries if skips or writer_state else state),
+            writer_state,
+            skips,
+            None,
+        )
 
     def joined(self, states: States) -> optax.OptState:
         state = self._nested(states.parts)
-        state = state if states.writer is None else (*state, states.writer)
+        if own := [entry for entry in (states.writer, states.skips) if entry is not None]:
+            state = (*state, *own)
         count = states.rounding_count
         return state if count is None else layouts.with_count(state, count)
 
     def prepared(self, state: optax.OptState, params: optax.Params) -> Self:
         """The pipeline with the values of its schedules and masks at this step."""
-        pairs = zip(self.flat, self._split_top(state)[0], strict=True)
+        pairs = zip(self.flat, self._split_top(state).parts, strict=True)
         return self.with_parts(
             part.prepared(own, params) if isinstance(part, StagePart) else part
             for part, own in pairs
@@ -115,8 +133,9 @@ class Pipeline:
 
     def as_inner(self) -> Self:
         """The pipeline inside a chain, to which it leaves the weights."""
-        if self.offload:
-            raise ValueError("offload belongs on the outermost chain. Move it there.")
+        if self.offload or self.skip_nonfinite:
+            option = "offload" if self.offload else "skip_nonfinite"
+            raise ValueError(f"{option} belongs on the outermost chain. Move it there.")
         self.writer.check_can_be_inner()
         return dataclasses.replace(self, writer=Unfinished())
 

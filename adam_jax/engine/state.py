@@ -14,6 +14,7 @@ from adam_jax.engine.foreign_state import first_foreign_state
 from adam_jax.engine.pipeline import Pipeline, States
 from adam_jax.engine.stage_part import StagePart
 from adam_jax.features.masks import flags_of
+from adam_jax.features.skipping import SkipState
 from adam_jax.storage import placement
 from adam_jax.storage.dtypes import is_inexact
 from adam_jax.storage.formats import Arrays, Format
@@ -29,12 +30,14 @@ def initial_state(pipeline: Pipeline, params: optax.Params, inner: bool) -> opta
         else first_foreign_state(part, params, pipeline.offload)
         for part in pipeline.flat
     ]
-    writer_state, count = pipeline.writer.init(params, pipeline.offload), None
+    skips = SkipState(jnp.zeros([], jnp.int32)) if pipeline.skip_nonfinite else None
+    first = States(states, pipeline.writer.init(params, pipeline.offload), skips, None)
     if not inner and pipeline.steady_count(states) is None:
         if layouts.is_placeholder(params):
-            return layouts.for_placeholder(pipeline.joined(States(states, writer_state, None)))
-        count = jnp.zeros([], jnp.int32) if pipeline.rounds_anything(states, params) else None
-    return pipeline.joined(States(states, writer_state, count))
+            return layouts.for_placeholder(pipeline.joined(first))
+        if pipeline.rounds_anything(states, params):
+            first = first._replace(rounding_count=jnp.zeros([], jnp.int32))
+    return pipeline.joined(first)
 
 
 def _first_state(part: StagePart, params: optax.Params, offload: bool) -> optax.OptState:
@@ -58,7 +61,7 @@ def _first_state(part: StagePart, params: optax.Params, offload: bool) -> optax.
     return trees.with_fields(state, fields)
 
 
-# Without jit, every step of the encoding would make a whole array.
+# Without jit, each operation would make a whole array.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _first_array(
     storage: Format, field: str, offload: bool, weight: Array, values: Arrays, scalars: Arrays

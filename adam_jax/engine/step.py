@@ -15,7 +15,7 @@ from adam_jax.engine.pipeline import Pipeline, States
 from adam_jax.engine.stage_part import StagePart
 from adam_jax.engine.tree import Run, Shared, update_tree
 from adam_jax.engine.without_params import check_weights_are_wide
-from adam_jax.features import row_inputs, waiting
+from adam_jax.features import row_inputs, skipping, waiting
 from adam_jax.storage import placement
 from adam_jax.storage.formats import CONVERT_HINT
 from adam_jax.storage.noise import Clock
@@ -30,6 +30,7 @@ def step(
     state: optax.OptState,
     params: optax.Params,
     indices: list[Array | None] | None,
+    proceed: Array | None,
     extra_args: dict[str, object],
 ) -> tuple[optax.Updates, optax.OptState]:
     trees.check_leaves(grads, "grads")
@@ -38,7 +39,11 @@ def step(
     if params is None and pipeline.writer.rounds:
         check_weights_are_wide(pipeline, grads, state)
     updates, summed, rows = row_inputs.merge_tree(grads, params, indices, pad=pipeline.has_foreign)
-    shared = Shared(summed, params, rows, _clock(pipeline, old, params))
+    skips = old.skips
+    if skips is not None:
+        finite, skips = skipping.checked(updates, skips)
+        proceed = finite if proceed is None else proceed & finite
+    shared = Shared(summed, params, rows, _clock(pipeline, old, params), proceed)
     # With no Optax part, the caller has compiled this whole function.
     update_run = _compiled_update_tree if pipeline.has_foreign else update_tree
 
@@ -61,7 +66,8 @@ def step(
     if not pipeline.writer.final:
         updates = row_inputs.shaped_as_given(updates, grads, rows)
     count = jax.tree.map(optax.safe_increment, old.rounding_count)
-    return updates, pipeline.joined(States(new, writer_state, count))
+    count = placement.chosen(proceed, count, old.rounding_count)
+    return updates, pipeline.joined(States(new, writer_state, skips, count))
 
 
 def _runs(pipeline: Pipeline) -> Iterator[Run | Foreign]:
@@ -91,7 +97,7 @@ def _update_foreign(
     rows = row_inputs.as_argument(shared.grads, shared.rows)
     noise = functools.partial(shared.clock.noise, place)
     try:
-        return part.update(updates, state, weights, extra_args, noise, rows)
+        updates, new = part.update(updates, state, weights, extra_args, noise, rows)
     except (TypeError, ValueError) as error:
         if rows is not None:
             cause = "work by rows, use adam_jax's stage in its place, or keep it from the tables"
@@ -103,6 +109,7 @@ def _update_foreign(
             f"An Optax part of this chain failed: {error}\n"
             f"If it cannot {cause} with optax.partition."
         ) from error
+    return updates, placement.chosen(shared.proceed, new, state)
 
 
 def _clock(pipeline: Pipeline, states: States, params: optax.Params) -> Clock:

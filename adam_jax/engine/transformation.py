@@ -87,6 +87,7 @@ class _Update(_Function):
         params: optax.Params | None = None,
         *,
         rows: optax.Params | None = None,
+        _proceed: Array | None = None,  # If `step_in_backward` passes False, nothing changes.
         **extra_args: object,
     ) -> tuple[optax.Updates, optax.OptState]:
         around = self._around(params)
@@ -100,8 +101,8 @@ class _Update(_Function):
             state = offload.moved_to_host(state)
         indices = None if rows is None else checked_indices(rows, updates, params)
         if self.has_foreign:  # Optax's parts may be plain Python, so they run as they are.
-            return step(pipeline, updates, state, params, indices, extra_args)
-        return _compiled_step(pipeline, updates, state, params, indices, {})
+            return step(pipeline, updates, state, params, indices, _proceed, extra_args)
+        return _compiled_step(pipeline, updates, state, params, indices, _proceed, {})
 
 
 class Transformation(optax.GradientTransformationExtraArgs):

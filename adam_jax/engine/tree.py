@@ -23,6 +23,7 @@ from adam_jax.engine.kernel import (
 from adam_jax.engine.stage_part import StagePart
 from adam_jax.features import frozen, masks, offload, rows
 from adam_jax.stages.base import at_step
+from adam_jax.storage import placement
 from adam_jax.storage.dtypes import is_complex
 from adam_jax.storage.formats import CONVERT_HINT, Arrays
 from adam_jax.storage.noise import Clock
@@ -47,6 +48,7 @@ class Shared(NamedTuple):
     params: optax.Params
     rows: list[rows.Rows | None]  # For each leaf of `grads`.
     clock: Clock
+    proceed: Array | None  # False if this step is to change nothing.
 
 
 def update_tree(
@@ -57,6 +59,7 @@ def update_tree(
     shared: Shared,
 ) -> tuple[optax.Updates, list[optax.OptState], optax.OptState]:
     advanced = [part.advanced(s, updates) for part, s in zip(run.parts, states, strict=True)]
+    advanced = placement.chosen(shared.proceed, advanced, states)
     stages_in = functools.cache(functools.partial(_at_this_step, run, states, advanced))
     lineup, leaves, leaf_rows = _lined_up(run, updates, states, writer_state, shared)
 
@@ -136,7 +139,14 @@ def _lined_up(
 
     inputs = zip(lineup.grads, lineup.beside_gradients(grads), weights, strict=True)
     leaves = [
-        Leaf(update, gradient, weight, tuple(at(i, x) for x in stored), at(i, of_writer))
+        Leaf(
+            update,
+            gradient,
+            weight,
+            tuple(at(i, x) for x in stored),
+            at(i, of_writer),
+            proceed=shared.proceed,
+        )
         for i, (update, gradient, weight) in enumerate(inputs)
     ]
     return lineup, leaves, lineup.beside_gradients(leaf_rows)

@@ -33,8 +33,10 @@ def returned(new: optax.Params, old: optax.Params) -> optax.Params:
     return jax.tree.map(lambda x, was: to_host(x) if is_on_host(was) else x, new, old)
 
 
-def chosen(condition: Array, new: optax.Params, old: optax.Params) -> optax.Params:
-    """`new` if `condition`, and otherwise `old`, in whichever memory each array is."""
+def chosen(condition: Array | None, new: optax.Params, old: optax.Params) -> optax.Params:
+    """`old` if `condition` is False, and otherwise `new`, in whichever memory each array is."""
+    if condition is None:
+        return new
 
     def choose(x: Array, was: Array) -> Array:
         return x if x is was else returned(jnp.where(condition, *fetched((x, was))), was)

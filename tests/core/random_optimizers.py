@@ -195,6 +195,7 @@ class Choices:
         return self.formatted(ours.chain(*self.averaged(parts)), one_in=2).with_options(
             master_bits=self.pick(None, None, None, 24, 32),
             offload=(self.one_in(6) and not self.avoids("rows")) or None,
+            skip_nonfinite=self.one_in(6) or None,
         )
 
     def outermost_optax_chain(self):
@@ -254,12 +255,13 @@ def _case(random, containers):
     choose = Choices(random, choose.tree(container), daring=choose.one_in(10))
     optimizer = choose.outermost()
     first = optimizer.args[0] if optimizer.is_our_chain else optimizer
+    skips = first.name == "apply_if_finite" or "skip_nonfinite" in optimizer.options
     return Case(
         optimizer,
         choose.leaves,
         container,
         # Without jit, Optax compiles its branches again on every step.
         jit=not choose.one_in(16 if _names(optimizer) & BRANCHING else 3),
-        non_finite=choose.pick("nan", "inf") if first.name == "apply_if_finite" else None,
+        non_finite=choose.pick("nan", "inf") if skips else None,
         convert_to=choose.conversion(optimizer),
     )

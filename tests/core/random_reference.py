@@ -25,7 +25,7 @@ WRAPPERS = [
     *("chain", "MultiSteps", "apply_if_finite", "masked", "partition"),
     *("conditionally_mask", "conditionally_transform"),
 ]
-OUR_OPTIONS = dict.fromkeys(["state_format", "master_bits", "offload"])
+OUR_OPTIONS = dict.fromkeys(["state_format", "master_bits", "offload", "skip_nonfinite"])
 
 # A step's relative error, by the bytes of a moment. The manual gives 0.9% and 18% for the compact
 # formats, and promises 1e-4 in float32.
@@ -74,7 +74,11 @@ def _lazy(part):
             place = getattr(path[-1], "key", None)
             return np.where(read[place], new, old) if place in read else new
 
-        updates, new_state = part.update(updates, state, params)
+        # Optax refuses the scalars that NumPy's arithmetic makes of arrays with no axes.
+        given = jax.tree.map(
+            lambda x: x if np.ndim(x) else jnp.asarray(x), (updates, state, params)
+        )
+        updates, new_state = part.update(*given)
         old = jax.tree.map(np.zeros_like, updates), state
         return jax.tree.map_with_path(where_read, (updates, new_state), old)
 
@@ -124,12 +128,16 @@ def expected_of(case):
         grads, read = {}, {}
         for place, leaf in enumerate(case.leaves):
             grads[place], read[place] = _dense(batch.grads[place], batch.rows[place], leaf.shape)
-        with np.errstate(invalid="ignore"):
-            updates, state = tx.update(grads, state, params, read=read)
+        is_bad = not all(np.isfinite(g).all() for g in grads.values())
+        skips = is_bad and "skip_nonfinite" in case.optimizer.options
+        updates = jax.tree.map(np.zeros_like, grads)
+        if not skips:
+            with np.errstate(invalid="ignore"):
+                updates, state = tx.update(grads, state, params, read=read)
         params = optax.apply_updates(params, updates)
         history.append(params)
         steps.append(updates)
-        taken.append(not _skipped(state))
+        taken.append(not skips and not _skipped(state))
     weights, updates = ([np.float64([x[i] for x in xs]) for i in params] for xs in (history, steps))
     for call in case.optimizer.calls():
         if call.name == "average_weights":
