@@ -1,14 +1,84 @@
 """Evaluates a traced function again, with a hook that decides what each equation does."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
+import jax
+import optax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 # A hook may return its own stand-ins for arrays. Constants and literals reach it as they are.
 StandIn = TypeVar("StandIn")
 Hook: TypeAlias = Callable[[core.JaxprEqn, list[Array | StandIn]], Sequence[Array | StandIn]]
+
+
+Atom: TypeAlias = core.Var | core.Literal
+Output = TypeVar("Output")
+
+
+def type_of(atom: Atom) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def variables(atoms: Iterable[object]) -> list[core.Var]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def trace(
+    function: Callable[..., Output], *trees: optax.Params
+) -> tuple[core.ClosedJaxpr, Callable[[Sequence[object]], Output]]:
+    """The function's program, and what builds its result, which may hold any Python object."""
+    results = []
+
+    def arrays_of(*trees: optax.Params) -> list[Array]:
+        results.append(jax.tree.flatten(function(*trees)))
+        return [leaf for leaf in results[0][0] if isinstance(leaf, Array)]
+
+    traced = jax.make_jaxpr(arrays_of)(*trees)
+    ((leaves, structure),) = results
+
+    def rebuilt(outputs: Sequence[object]) -> Output:
+        rest = iter(outputs)
+        return jax.tree.unflatten(
+            structure, [next(rest) if isinstance(x, Array) else x for x in leaves]
+        )
+
+    return traced, rebuilt
+
+
+class ScanOperands(NamedTuple):
+    constants: Sequence[Atom]
+    carry: Sequence[Atom]
+    stacked: Sequence[Atom]
+
+
+def scan_operands(scan: core.JaxprEqn) -> ScanOperands:
+    """What is stacked has one more axis outside than inside. JAX's own record of it is private."""
+    body = scan.params["jaxpr"].jaxpr
+
+    def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+        return sum(len(shape_of(a)) == len(shape_of(b)) for a, b in zip(outer, inner, strict=True))
+
+    end = unstacked(scan.invars, body.invars)
+    start = end - unstacked(scan.outvars, body.outvars)
+    return ScanOperands(scan.invars[:start], scan.invars[start:end], scan.invars[end:])
+
+
+def needed_for(
+    outputs: Iterable[core.Var], equations: Sequence[core.JaxprEqn]
+) -> list[core.JaxprEqn]:
+    needed, kept = set(outputs), []
+    for equation in reversed(equations):
+        if equation.effects or not needed.isdisjoint(equation.outvars):
+            kept.append(equation)
+            needed.update(variables(equation.invars))
+    return kept[::-1]
 
 
 def bind(equation: core.JaxprEqn, inputs: Sequence[Array]) -> list[Array]:
@@ -34,10 +104,16 @@ def evaluate(
         known.update(zip(equation.outvars, outputs, strict=True))
 
 
+def known_at_start(
+    traced: core.ClosedJaxpr | core.Jaxpr, inputs: Sequence[Array | StandIn]
+) -> dict[core.Var, Array | StandIn]:
+    jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+    return dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+
 def run(
-    traced: core.ClosedJaxpr, inputs: Sequence[Array | StandIn], hook: Hook[StandIn]
+    traced: core.ClosedJaxpr | core.Jaxpr, inputs: Sequence[Array | StandIn], hook: Hook[StandIn]
 ) -> list[Array | StandIn]:
-    jaxpr = traced.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *inputs], strict=True))
-    evaluate(jaxpr.eqns, known, hook)
-    return [read(atom, known) for atom in jaxpr.outvars]
+    known = known_at_start(traced, inputs)
+    evaluate(traced.eqns, known, hook)
+    return [read(atom, known) for atom in traced.outvars]

@@ -7,7 +7,7 @@ so replaying that program without the scatters leaves the rows, with exactly JAX
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from adam_jax import replay
 from adam_jax.features import row_inputs, rows
 from adam_jax.features.masks import Mask, flags_of
+from adam_jax.replay import type_of
 
 _KEEP_VALUES = ("copy", "reshard", "sharding_constraint", "stop_gradient")
-
-
-def _type(atom: core.Var | core.Literal) -> ShapedArray:
-    return cast(ShapedArray, atom.aval)
 
 
 class _Leaf(NamedTuple):
@@ -46,7 +43,7 @@ def _uses_besides_lookups(traced: core.ClosedJaxpr) -> dict[int, str]:
             if name in (*_KEEP_VALUES, "convert_element_type"):
                 return leaves
             if name in ("gather", "dynamic_slice"):
-                row = (1, *_type(equation.invars[0]).shape[1:])
+                row = (1, *type_of(equation.invars[0]).shape[1:])
                 if isinstance(inputs[0], _Leaf) and equation.params["slice_sizes"] == row:
                     leaves = leaves[1:]
             for leaf in leaves:
@@ -97,7 +94,7 @@ def _keep_sparse(
 
 def _terms(equation: core.JaxprEqn, inputs: list[Array | _Sparse]) -> list[_Rows] | None:
     """The rows that add up to the equation's result, or None if it is not known to be sparse."""
-    name, result = equation.primitive.name, _type(equation.outvars[0])
+    name, result = equation.primitive.name, type_of(equation.outvars[0])
     match name, inputs:
         case "broadcast_in_dim", _ if isinstance(equation.invars[0], core.Literal):
             return [] if equation.invars[0].val == 0 else None
@@ -107,11 +104,11 @@ def _terms(equation: core.JaxprEqn, inputs: list[Array | _Sparse]) -> list[_Rows
             added = _scattered(equation, _whole(starts), _whole(updates))
             return None if added is None else [*terms, added]
         case "dynamic_update_slice", [_Sparse([]), update, start, *_]:
-            if _type(equation.invars[1]).shape == (1, *result.shape[1:]):
+            if type_of(equation.invars[1]).shape == (1, *result.shape[1:]):
                 index = _clipped(_whole(start).reshape(1), result.shape[0])
                 return [_Rows(_whole(update), index)]
         case "convert_element_type", [_Sparse(terms)]:
-            return _cast(terms, _type(equation.invars[0]).dtype, result)
+            return _cast(terms, type_of(equation.invars[0]).dtype, result)
         case "reshard", [_Sparse(terms)]:
             # The rows must follow the table from one kind of mesh to another.
             return jax.reshard(terms, NamedSharding(result.sharding.mesh, PartitionSpec()))
@@ -135,7 +132,7 @@ def _clipped(indices: Array, size: int) -> Array:
 
 def _scattered(equation: core.JaxprEqn, starts: Array, updates: Array) -> _Rows | None:
     """The rows that a scatter adds, or None if it does not add whole rows."""
-    axes, (size, *row) = equation.params["dimension_numbers"], _type(equation.outvars[0]).shape
+    axes, (size, *row) = equation.params["dimension_numbers"], type_of(equation.outvars[0]).shape
     if 0 not in axes.scatter_dims_to_operand_dims or axes.operand_batching_dims:
         return None
     window = [updates.shape[axis] for axis in axes.update_window_dims]
@@ -178,28 +175,6 @@ def _row_gradient(terms: list[_Rows], table: ShapedArray) -> _Rows:
     return _Rows(values, jnp.where(read, indices, rows.PADDING))
 
 
-def _trace(
-    function: Callable[[optax.Params], object], params: optax.Params
-) -> tuple[core.ClosedJaxpr, Callable[[Sequence[object]], tuple]]:
-    """The function's program, and what builds its result, which may hold any Python object."""
-    results = []
-
-    def arrays_of(params: optax.Params) -> list[Array]:
-        results.append(jax.tree.flatten(function(params)))
-        return [leaf for leaf in results[0][0] if isinstance(leaf, Array)]
-
-    traced = jax.make_jaxpr(arrays_of)(params)
-    ((leaves, structure),) = results
-
-    def rebuilt(outputs: Sequence[object]) -> tuple:
-        rest = iter(outputs)
-        return jax.tree.unflatten(
-            structure, [next(rest) if isinstance(x, Array) else x for x in leaves]
-        )
-
-    return traced, rebuilt
-
-
 def value_and_row_grad(
     loss: Callable[..., Array], *, tables: Mask = None, has_aux: bool = False
 ) -> Callable[..., tuple[Array, optax.Updates, optax.Params]]:
@@ -223,7 +198,7 @@ def value_and_row_grad(
         params: optax.Params, /, *args: object, **kwargs: object
     ) -> tuple[Array, optax.Updates, optax.Params]:
         found, structure = jax.tree.flatten_with_path(params)
-        traced, rebuilt = _trace(
+        traced, rebuilt = replay.trace(
             jax.value_and_grad(lambda p: loss(p, *args, **kwargs), has_aux=has_aux), params
         )
         types, uses = traced.in_avals, _uses_besides_lookups(traced)
