@@ -1,5 +1,6 @@
 """The Adam family for JAX: a drop-in for Optax's, right in 16 bits, with compact state."""
 
+from adam_jax.backward.step import step_in_backward
 from adam_jax.checkpoints.conversion import convert_state
 from adam_jax.checkpoints.entries import read_moments
 from adam_jax.checkpoints.loading import load_master_weights
@@ -79,6 +80,7 @@ __all__ = [
     "scale_by_lp_norm",
     "scale_by_moments",
     "sgd",
+    "step_in_backward",
     "transformation",
     "value_and_row_grad",
 ]

@@ -1,0 +1,1 @@
+"""A training step that updates each layer inside the backward pass."""

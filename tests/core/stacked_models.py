@@ -1,0 +1,131 @@
+"""Small models whose layers are stacked in each of the usual ways. Each gives (params, loss)."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+LAYERS, WIDTH, WORDS = 4, 8, 11
+TOKENS = np.random.default_rng(0).integers(WORDS, size=(8, 5))
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng([seed, *shape]).normal(0, 0.3, shape), jnp.float32)
+
+
+def stack(seed=0):
+    return {"w": normal(LAYERS, WIDTH, WIDTH, seed=seed), "b": normal(LAYERS, WIDTH, seed=seed)}
+
+
+def layer(x, weights):
+    return x + jnp.tanh(x @ weights["w"] + weights["b"]).astype(x.dtype), None
+
+
+def scanned(x, layers):
+    return jax.lax.scan(layer, x, layers)[0]
+
+
+def language_model(layers, body):
+    """`body(x, layers)` between an embedding and an output layer that is tied to it."""
+
+    def loss(params, tokens):
+        x = body(params["embed"][tokens[:, :-1]], params["layers"])
+        logits = (x @ params["embed"].T).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    return {"embed": normal(WORDS, WIDTH), "layers": layers}, loss
+
+
+def in_blocks(x, layers):
+    blocks = jax.tree.map(lambda w: w.reshape(2, -1, *w.shape[1:]), layers)
+    return jax.lax.scan(jax.checkpoint(lambda x, block: (scanned(x, block), None)), x, blocks)[0]
+
+
+def encoder_and_decoder(x, layers):
+    memory = scanned(x, layers["encoder"])
+    return jax.lax.scan(lambda x, weights: layer(x * memory, weights), x, layers["decoder"])[0]
+
+
+def recurrent(x, weights):
+    """A scan over time, in which no weight is stacked."""
+    inputs = x.swapaxes(0, 1) @ weights["w"][0] + weights["b"][0]
+    states = jax.lax.scan(lambda h, x: (jnp.tanh(h @ weights["w"][1] + x),) * 2, inputs[0], inputs)
+    return states[1].swapaxes(0, 1)
+
+
+def unrolled(x, layers):
+    for weights in layers:
+        x, _ = layer(x, weights)
+    return x
+
+
+def penalized():
+    params, loss = language_model(stack(), scanned)
+    return params, lambda p, tokens: loss(p, tokens) + 0.1 * optax.tree.norm(p, squared=True)
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        init = nn.with_partitioning(nn.initializers.normal(0.3), (None, None))
+        return x + nn.tanh(nn.Dense(WIDTH, kernel_init=init)(nn.LayerNorm()(x))), None
+
+
+def linen(axis):
+    model = nn.scan(
+        nn.remat(Block),
+        variable_axes={"params": axis},
+        split_rngs={"params": True},
+        length=LAYERS,
+        metadata_params={nn.PARTITION_NAME: None},
+    )()
+    layers = model.init(jax.random.key(0), jnp.ones(WIDTH), None)
+    return language_model(layers, lambda x, layers: model.apply(layers, x, None)[0])
+
+
+def equinox():
+    make = eqx.filter_vmap(lambda key: eqx.nn.MLP(WIDTH, WIDTH, WIDTH, 1, jnp.tanh, key=key))
+    layers, rest = eqx.partition(make(jax.random.split(jax.random.key(0), LAYERS)), eqx.is_array)
+
+    def block(x, weights):
+        return x + jax.vmap(jax.vmap(eqx.combine(weights, rest)))(x), None
+
+    return language_model(layers, lambda x, layers: jax.lax.scan(block, x, layers)[0])
+
+
+def in_nnx(nnx):
+    make = nnx.vmap(lambda key: nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(key)))
+    graph, layers = nnx.split(make(jax.random.split(jax.random.key(0), LAYERS)))
+
+    @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+    @nnx.remat
+    def forward(x, linear):
+        return x + nnx.tanh(linear(x))
+
+    return language_model(layers, lambda x, layers: forward(x, nnx.merge(graph, layers)))
+
+
+def with_body(body, layers=stack):
+    return lambda: language_model(layers(), body)
+
+
+STACKED = {
+    "scan": with_body(scanned),
+    "remat": with_body(lambda x, layers: jax.lax.scan(jax.checkpoint(layer), x, layers)[0]),
+    "jit and remat around the scan": with_body(jax.jit(jax.checkpoint(jax.jit(scanned)))),
+    "reversed": with_body(lambda x, w: jax.lax.scan(layer, x, w, reverse=True, unroll=2)[0]),
+    "cast": with_body(lambda x, layers: scanned(x, optax.tree.cast(layers, jnp.bfloat16))),
+    "in blocks": with_body(in_blocks),
+    "two stacks": with_body(encoder_and_decoder, lambda: {"encoder": stack(), "decoder": stack(1)}),
+    "a penalty on the weights": penalized,
+    "linen": lambda: linen(0),
+    "linen on axis 1": lambda: linen(1),
+    "equinox": equinox,
+}
+NOT_STACKED = {
+    "unrolled": with_body(unrolled, lambda: [{"w": normal(WIDTH, WIDTH), "b": normal(WIDTH)}] * 2),
+    "recurrent": with_body(recurrent),
+    "frozen": with_body(lambda x, layers: scanned(x, jax.lax.stop_gradient(layers))),
+}
