@@ -1,6 +1,7 @@
 """Reports what XLA makes of each optimizer for an H100. It needs no GPU: see `make compiled`."""
 
 import argparse
+import functools
 import re
 
 import jax
@@ -8,8 +9,9 @@ import optax
 
 import adam_jax
 from benchmarks import h100, recipes, workloads
+from benchmarks.llama import LLAMA_7B
+from benchmarks.whole_step import usual_step
 
-CARD_BYTES = 80e9
 # bfloat16 or float32 weights, the recipe, and Optax or a state format.
 CASES = [
     *(("float32", "adamw", name) for name in ("optax", "auto", "16bit", "8bit")),
@@ -21,20 +23,51 @@ CASES = [
         for recipe in ("stages", "clipped", "accumulated", "finite", "master")
     ),
 ]
+ADAMW, CLIP = adam_jax.adamw(1e-4), optax.clip_by_global_norm(1.0)
+IN_8_BITS = adam_jax.adamw(1e-4, state_format="8bit")
+UNCLIPPED = adam_jax.step_in_backward
+CLIPPED = functools.partial(adam_jax.step_in_backward, max_norm=1.0)
+# The weights' dtype, what makes the step, and the optimizer.
 WHOLE_STEPS = {
-    "Optax, float32": ("float32", optax.adamw(1e-4)),
-    "Optax, bfloat16": ("bfloat16", optax.adamw(1e-4)),
-    'float32, "8bit"': ("float32", adam_jax.adamw(1e-4, state_format="8bit")),
-    "bfloat16": ("bfloat16", adam_jax.adamw(1e-4)),
-    'bfloat16, "8bit"': ("bfloat16", adam_jax.adamw(1e-4, state_format="8bit")),
-    'bfloat16, "8bit", 24 master bits': (
+    "Optax, float32, clipped": ("float32", usual_step, optax.chain(CLIP, optax.adamw(1e-4))),
+    "Optax, clipped": ("bfloat16", usual_step, optax.chain(CLIP, optax.adamw(1e-4))),
+    "auto, clipped and skipping": (
         "bfloat16",
-        adam_jax.chain(adam_jax.adamw(1e-4), state_format="8bit", master_bits=24),
+        usual_step,
+        adam_jax.chain(CLIP, ADAMW, skip_nonfinite=True),
     ),
-    "bfloat16, 32 master bits, offloaded": (
+    "8bit": ("bfloat16", usual_step, IN_8_BITS),
+    "8bit, clipped and skipping": (
         "bfloat16",
-        adam_jax.chain(adam_jax.adamw(1e-4), state_format="float32", master_bits=32, offload=True),
+        usual_step,
+        adam_jax.chain(CLIP, IN_8_BITS, skip_nonfinite=True),
     ),
+    "in backward, auto, max_norm": ("bfloat16", CLIPPED, ADAMW),
+    "in backward, 8bit": ("bfloat16", UNCLIPPED, IN_8_BITS),
+    "in backward, 8bit, max_norm": ("bfloat16", CLIPPED, IN_8_BITS),
+    "in backward, 8bit, 24 master bits, max_norm": (
+        "bfloat16",
+        CLIPPED,
+        adam_jax.chain(IN_8_BITS, master_bits=24),
+    ),
+    "in backward, 8bit, accumulated": (
+        "bfloat16",
+        UNCLIPPED,
+        adam_jax.chain(optax.MultiSteps(IN_8_BITS, 4), state_format="16bit"),
+    ),
+    "in backward, 8bit, offloaded, max_norm": (
+        "bfloat16",
+        CLIPPED,
+        adam_jax.chain(IN_8_BITS, offload=True),
+    ),
+    **{
+        f"{name}float32 state, 32 master bits, offloaded": (
+            "bfloat16",
+            make_step,
+            adam_jax.chain(ADAMW, state_format="float32", master_bits=32, offload=True),
+        )
+        for name, make_step in (("", usual_step), ("in backward, max_norm, ", CLIPPED))
+    },
 }
 
 
@@ -55,18 +88,13 @@ def report(tx, params) -> h100.Report:
     return h100.report(recipes.step_of(tx), *h100.arguments(tx, params), h100.placed(params))
 
 
-def peak_bytes(tx, dtype: str) -> int:
-    """Of a whole training step of the 7B transformer, on one sequence of 512 tokens."""
-    model, (tokens,) = workloads.MODELS["7B"]
-
-    def train(params, state, tokens):
-        grads = jax.grad(lambda p: model.apply(p, tokens, method="loss"))(params)
-        return recipes.step_of(tx)(params, state, grads)
-
-    params, state = h100.arguments(tx, shapes("7B", dtype))
-    tokens = h100.placed(jax.ShapeDtypeStruct(tokens.shape, "int32"))
-    memory = h100.compile_step(train, params, state, tokens).memory_analysis()
-    return memory.argument_size_in_bytes + memory.temp_size_in_bytes
+def peak_bytes(dtype: str, make_step, tx) -> int:
+    """On the card, in a whole training step of the 7B Llama on one sequence of 1,024 tokens."""
+    arguments = h100.arguments(tx, LLAMA_7B.shapes(dtype))
+    tokens = h100.placed(jax.ShapeDtypeStruct((1, 1025), "int32"))
+    memory = h100.compile_step(make_step(LLAMA_7B.loss, tx), *arguments, tokens).memory_analysis()
+    new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs
 
 
 def main() -> None:
@@ -95,14 +123,10 @@ def main() -> None:
                     f"| {found.temporary_bytes / size:.1f} | {found.seconds:.1f} |",
                     flush=True,
                 )
-    print(f"\n| {count(shapes('7B', 'float32')):,} parameters | Peak, GB | Fits in 80 GB |")
-    for label, (dtype, tx) in WHOLE_STEPS.items():
+    print(f"\n| A whole step on {LLAMA_7B.size:,} parameters | Peak, GB |")
+    for label, set_up in WHOLE_STEPS.items():
         if only.search(f"7B {label}"):
-            peak = peak_bytes(tx, dtype)
-            print(
-                f"| {label} | {peak / 1e9:.0f} | {'yes' if peak < CARD_BYTES else 'no'} |",
-                flush=True,
-            )
+            print(f"| {label} | {peak_bytes(*set_up) / 1e9:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

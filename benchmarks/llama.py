@@ -33,6 +33,10 @@ class Llama(NamedTuple):
             is_leaf=lambda x: type(x) is tuple,
         )
 
+    @property
+    def size(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes("float32")))
+
     def init(self, dtype):
         return optax.tree.scale(0.02, optax.tree.random_like(jax.random.key(0), self.shapes(dtype)))
 
@@ -52,18 +56,16 @@ class Llama(NamedTuple):
         )
         scores = jnp.einsum("bqhd,bkhd->bhqk", _rotated(q), _rotated(k)).astype(jnp.float32)
         odds = jax.nn.softmax(scores / q.shape[-1] ** 0.5, where=jnp.tri(x.shape[1], dtype=bool))
-        x += (
-            jnp.einsum("bhqk,bkhd->bqhd", odds.astype(x.dtype), v).reshape(x.shape) @ weights["out"]
-        )
+        attended = jnp.einsum("bhqk,bkhd->bqhd", odds.astype(x.dtype), v)
+        x += attended.reshape(x.shape) @ weights["out"]
         h = _normalized(x, weights["mlp_scale"])
         return x + (jax.nn.silu(h @ weights["gate"]) * (h @ weights["up"])) @ weights["down"], None
 
 
 def _normalized(x, scale):
     wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype) * (
-        1 + scale
-    )
+    unit = wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + 1e-6)
+    return unit.astype(x.dtype) * (1 + scale)
 
 
 def _rotated(x):

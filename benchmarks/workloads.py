@@ -44,7 +44,6 @@ MODELS = {
     "25M": (Transformer(512, 6), _TOKENS),
     "250M": (Transformer(1280, 12), _TOKENS),
     "850M": (Transformer(4096, 4), _TOKENS),
-    "7B": (Transformer(4096, 34, 32_000, 32), (np.zeros((1, 513), int),)),
 }
 
 

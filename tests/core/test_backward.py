@@ -250,4 +250,4 @@ def test_a_cpu_needs_under_a_byte_of_temporaries_for_each_parameter(state_format
         adam_jax.step_in_backward(model.loss, tx, max_norm=max_norm), donate_argnums=(0, 1)
     )
     temporary = step.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-    assert temporary < sum(leaf.size for leaf in jax.tree.leaves(params))
+    assert temporary < model.size

@@ -6,7 +6,7 @@ import pytest
 
 import adam_jax
 from benchmarks import h100, recipes
-from benchmarks.compiled import count, report, shapes
+from benchmarks.compiled import WHOLE_STEPS, count, peak_bytes, report, shapes
 
 
 def per_parameter(recipe, state_format, dtype, tree="one leaf"):
@@ -85,3 +85,17 @@ def test_a_row_update_has_no_temporary_as_large_as_the_table(state_format, dtype
 
     compiled = h100.compile_step(step, *h100.arguments(tx, table), *batch)
     assert compiled.memory_analysis().temp_size_in_bytes < table.size // 4
+
+
+@pytest.mark.parametrize(
+    ("set_up", "gigabytes"),
+    [
+        ("in backward, 8bit", 29),
+        ("in backward, 8bit, max_norm", 29),
+        ("in backward, 8bit, accumulated", 43),
+        ("in backward, max_norm, float32 state, 32 master bits, offloaded", 17),
+        ("8bit, clipped and skipping", 42),
+    ],
+)
+def test_the_peak_of_a_whole_7b_step(set_up, gigabytes):
+    assert peak_bytes(*WHOLE_STEPS[set_up]) < gigabytes * 1e9

@@ -8,7 +8,8 @@ import numpy as np
 import optax
 import pytest
 
-from benchmarks import contenders, precision, recipes, rows, speed
+from benchmarks import contenders, precision, recipes, rows, speed, whole_step
+from benchmarks.llama import Llama
 
 
 def test_speed_benchmark(tmp_path, monkeypatch):
@@ -45,6 +46,13 @@ def test_rows_benchmark(monkeypatch, capsys):
     monkeypatch.setattr(rows, "KINDS", ["Zipf"])
     rows.main()
     assert capsys.readouterr().out.count("| Zipf | adam_jax") == 5
+
+
+def test_whole_step_benchmark(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["whole_step", "--only", "float32 auto 128", "--rounds", "1"])
+    monkeypatch.setattr(whole_step, "LLAMA_76M", Llama(2, 8, 16, 2, 16))
+    whole_step.main()
+    assert capsys.readouterr().out.count("| float32 auto 128 |") == 4
 
 
 def test_precision_benchmark():
