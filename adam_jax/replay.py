@@ -91,7 +91,7 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[Array]) -> list[Array]:
     return result if primitive.multiple_results else [result]
 
 
-def read(atom: core.Var | core.Literal, known: dict[core.Var, Array | StandIn]) -> Array | StandIn:
+def read(atom: Atom, known: dict[core.Var, Array | StandIn]) -> Array | StandIn:
     return atom.val if isinstance(atom, core.Literal) else known[atom]
 
 

@@ -1,7 +1,12 @@
-"""Which operations can work on one layer at a time, and along which axes of their operands."""
+"""Which operations can work on one layer at a time, and along which axes of their operands.
+
+If n layers lie along an axis, layer i is the i-th of n equal and contiguous blocks of it. So they
+still lie along the first axis after a stack has been flattened.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import jax
 from jax import Array
@@ -9,6 +14,9 @@ from jax.extend import core
 
 from adam_jax import replay
 from adam_jax.replay import shape_of
+
+# Where the layers lie in each operand. One that is the same for all layers has None.
+Axes: TypeAlias = list[int | None]
 
 ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "atan", "atan2", "bitcast_convert_type", "cbrt", "ceil"),
@@ -25,21 +33,16 @@ _ONE_FOR_EACH = {"device_put", "optimization_barrier"}  # They give a result for
 REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"}
 
 
-def operand_axes(equation: core.JaxprEqn, axis: int, layers: int) -> list[int | None] | None:
-    """For a result whose layers lie along `axis`, where they lie in each operand.
-
-    An operand that is the same for all layers has None. The whole answer is None if a layer of
-    the result needs other layers, or if that is not known.
-    """
+def operand_axes(equation: core.JaxprEqn, axis: int, layers: int) -> Axes | None:
+    """For results whose layers lie along `axis`, or None if they are not known to stay apart."""
     name, settings = equation.primitive.name, equation.params
     shapes, result = list(map(shape_of, equation.invars)), shape_of(equation.outvars[0])
-    if result[axis] % layers:
+    if axis >= len(result) or result[axis] % layers:
         return None
-    same: list[int | None] = [
-        axis if shape[axis : axis + 1] == (result[axis],) else None for shape in shapes
-    ]
-    if name in (*ELEMENTWISE, "iota") or (name in _ONE_FOR_EACH and len(shapes) == 1):
-        return same
+    same: Axes = [axis if shape[axis : axis + 1] == (result[axis],) else None for shape in shapes]
+    if name in ELEMENTWISE or name == "iota" or (name in _ONE_FOR_EACH and len(shapes) == 1):
+        # A bitcast to another width adds an axis or drops one.
+        return same if all(len(shape) in (0, len(result)) for shape in shapes) else None
     if name in (*REDUCTIONS, "squeeze", "unstack"):
         removed = settings.get("axes", settings.get("dimensions", [settings.get("axis")]))
         return [_others(shapes[0], removed)[axis]]
@@ -63,7 +66,7 @@ def operand_axes(equation: core.JaxprEqn, axis: int, layers: int) -> list[int | 
             return same
         case "dot_general":
             (left_sum, right_sum), (left_batch, right_batch) = settings["dimension_numbers"]
-            of_result: list[list[int | None]] = [
+            of_result: list[Axes] = [
                 *map(list, zip(left_batch, right_batch, strict=True)),
                 *([i, None] for i in _others(shapes[0], (*left_sum, *left_batch))),
                 *([None, i] for i in _others(shapes[1], (*right_sum, *right_batch))),
@@ -82,11 +85,16 @@ def on_one_layer(
     """The part of the equation's results that belongs to layer `index`, from such operands."""
     settings = dict(equation.params)
     for name in settings.keys() & {"shape", "new_sizes", "limit_indices"}:
-        sizes = settings[name]
-        settings[name] = (*sizes[:axis], sizes[axis] // layers, *sizes[axis + 1 :])
+        settings[name] = _one_layer(settings[name], axis, layers)
     results = replay.bind(equation.replace(params=settings), inputs)
+    for result, whole in zip(results, equation.outvars, strict=True):
+        assert result.shape == _one_layer(shape_of(whole), axis, layers), equation
     if equation.primitive.name == "iota" and settings["dimension"] == axis:
         # This gives each layer the rounding noise that it has in the usual step.
         start = jax.lax.convert_element_type(index * settings["shape"][axis], settings["dtype"])
         return [results[0] + start]
     return results
+
+
+def _one_layer(shape: Sequence[int], axis: int, layers: int) -> tuple[int, ...]:
+    return (*shape[:axis], shape[axis] // layers, *shape[axis + 1 :])

@@ -14,7 +14,7 @@ from adam_jax import replay
 Output = TypeVar("Output")
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
-_LONGEST_UNROLLED = 32
+_LONGEST_UNROLLED = 32  # Muon iterates a few times. A much longer loop would be slow to compile.
 
 
 def has_scan(jaxpr: core.Jaxpr) -> bool:
@@ -22,9 +22,9 @@ def has_scan(jaxpr: core.Jaxpr) -> bool:
     return found or any(map(has_scan, core.subjaxprs(jaxpr)))
 
 
-def calls(equation: core.JaxprEqn, inputs: list[Array]) -> Sequence[Array]:
+def open_calls(equation: core.JaxprEqn, inputs: list[Array]) -> Sequence[Array]:
     """A hook for the loss, which opens nested calls, and a `checkpoint` that hides a scan."""
-    return _opened(equation, inputs, calls)
+    return _opened(equation, inputs, open_calls)
 
 
 def _opened(equation: core.JaxprEqn, inputs: list[Array], hook: replay.Hook) -> Sequence[Array]:
@@ -35,20 +35,22 @@ def _opened(equation: core.JaxprEqn, inputs: list[Array], hook: replay.Hook) -> 
     return replay.bind(equation, inputs)
 
 
-def control_flow(equation: core.JaxprEqn, inputs: list[Array]) -> Sequence[Array]:
+def open_control_flow(equation: core.JaxprEqn, inputs: list[Array]) -> Sequence[Array]:
     """A hook for the optimizer, which also opens branches, as in `MultiSteps`, and short loops."""
     name, settings = equation.primitive.name, equation.params
     if name == "cond" and not equation.effects:
         which, *operands = inputs
-        branches = [replay.run(branch, operands, control_flow) for branch in settings["branches"]]
+        branches = [
+            replay.run(branch, operands, open_control_flow) for branch in settings["branches"]
+        ]
         return list(map(functools.partial(jax.lax.select_n, which), *branches))
     if name == "scan" and settings["length"] <= _LONGEST_UNROLLED:
         constants, carry, stacked = map(len, replay.scan_operands(equation))
         if not stacked and carry == len(equation.outvars):
             for _ in range(settings["length"]):
-                inputs[constants:] = replay.run(settings["jaxpr"], inputs, control_flow)
+                inputs[constants:] = replay.run(settings["jaxpr"], inputs, open_control_flow)
             return inputs[constants:]
-    return _opened(equation, inputs, control_flow)
+    return _opened(equation, inputs, open_control_flow)
 
 
 def inlined(function: Callable[..., Output], hook: replay.Hook, *trees: optax.Params) -> Output:

@@ -1,6 +1,6 @@
 """Runs a traced training step with each stack's update inside its loop, or says why it cannot."""
 
-import math
+import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.tree_util import KeyPath, keystr
 
 from adam_jax import replay
+from adam_jax.backward.fused import run_fused
 from adam_jax.backward.loops import Loop
 from adam_jax.backward.scanned import scanned
 from adam_jax.replay import Atom, shape_of, type_of, variables
@@ -16,7 +17,14 @@ from adam_jax.replay import Atom, shape_of, type_of, variables
 
 class Weight(NamedTuple):
     path: KeyPath
-    gradients: tuple[Atom, ...]  # The one that is measured, and the one that is applied.
+    measured: (
+        Atom  # The gradient that gives the norm. Without clipping, it is also the applied one.
+    )
+    applied: Atom
+
+    @property
+    def gradients(self) -> list[Var]:
+        return variables([self.measured, self.applied])
 
 
 def run_in_loops(
@@ -25,29 +33,31 @@ def run_in_loops(
     """The program's values. Its inputs and its outputs both start with the params and the state."""
     jaxpr, known = traced.jaxpr, replay.known_at_start(traced, inputs)
     pairs = zip(outputs, jaxpr.invars, strict=False)
-    old = {new: was for new, was in pairs if isinstance(new, Var) and _is_alike(new, was)}
-    stacks, results = _stacks(jaxpr, weights), variables(outputs)
-    shapes = {shape_of(weight.gradients[0]) for weight in stacks}
-    pending = replay.needed_for(results, [*_unordered(jaxpr.eqns, shapes)])
+    overwritten = {new: old for new, old in pairs if isinstance(new, Var) and _is_alike(new, old)}
+    stacks, results = _scanned_weights(jaxpr, weights), variables(outputs)
+    shapes = {shape_of(weight.applied) for weight in stacks}
+    pending = replay.needed_for(results, [*_with_barriers_split(jaxpr.eqns, shapes)])
 
-    layered: set[Var] = set()
     producers = {var: equation for equation in pending for var in equation.outvars}
-    gradients = variables(gradient for weight in weights for gradient in weight.gradients)
-    scans = [e for e in replay.needed_for(gradients, pending) if e.primitive.name == "scan"]
+    weight_of = {gradient: weight for weight in weights for gradient in weight.gradients}
+    of_model = replay.needed_for(weight_of, pending)
+    scans = [e for e in of_model if e.primitive.name == "scan" and e.params["length"]]
+    layered: set[Var] = set()
     for scan in scans:
-        loop = Loop.around(scan, pending, scans, producers)
-        if found := {var: w for w in weights for var in variables(w.gradients) if var in loop.axes}:
+        loop = Loop(scan, producers)
+        loop.sort(pending, scans)
+        if found := {var: weight for var, weight in weight_of.items() if var in loop.axes}:
             _check_nothing_is_whole(loop, found)
-            loop.run(known, loop.needed_whole(results), old)
+            run_fused(loop, known, loop.needed_whole(results), overwritten)
             pending, layered = loop.after, layered | found.keys()
 
     # A gradient that is made after the last loop, or in a loop that is hidden, would be whole.
     for weight in stacks:
-        if not layered.issuperset(variables(weight.gradients)):
+        if not layered.issuperset(weight.gradients):
             raise ValueError(
                 f"params{keystr(weight.path)} is scanned, but cannot be updated in its loop. Pass "
-                "all its layers to one scan as its scanned input, outside any other loop, cond or "
-                "shard_map, and use it nowhere else but in a penalty. Or take the usual step."
+                "all its layers, in order, to one scan that is outside any other loop, cond or "
+                "shard_map. Move any other work on them into the scan, or take the usual step."
             )
     replay.evaluate(pending, known, replay.bind)
     return known
@@ -57,24 +67,26 @@ def _is_alike(new: Var, old: Var) -> bool:
     return (shape_of(new), type_of(new).dtype) == (shape_of(old), type_of(old).dtype)
 
 
-def _is_large(gradient: Atom) -> bool:
-    """A stack of one number for each layer may take the usual step, as there is nothing to save."""
-    return len(shape_of(gradient)) > 1
+def _has_an_array_for_each_layer(gradient: Atom) -> bool:
+    """A stack of numbers may take the usual step, as there is nothing to save."""
+    return len(shape_of(gradient)) > 1 and type_of(gradient).size > 0
 
 
-def _stacks(jaxpr: Jaxpr, weights: list[Weight]) -> list[Weight]:
-    """The scanned weights, but for those whose gradient is a constant, as after `stop_gradient`."""
+def _scanned_weights(jaxpr: Jaxpr, weights: list[Weight]) -> list[Weight]:
+    """Those whose gradient is a constant, as after `stop_gradient`, are left out."""
     constants = {var for e in jaxpr.eqns if not variables(e.invars) for var in e.outvars}
     places = [{place} if place < len(weights) else set() for place in range(len(jaxpr.invars))]
     found = (weights[place] for place in sorted(set(scanned(jaxpr, places))))
     return [
-        w
-        for w in found
-        if _is_large(w.gradients[0]) and constants.isdisjoint(variables(w.gradients))
+        weight
+        for weight in found
+        if _has_an_array_for_each_layer(weight.applied) and constants.isdisjoint(weight.gradients)
     ]
 
 
-def _unordered(equations: Sequence[JaxprEqn], shapes: set[tuple[int, ...]]) -> Iterator[JaxprEqn]:
+def _with_barriers_split(
+    equations: Sequence[JaxprEqn], shapes: set[tuple[int, ...]]
+) -> Iterator[JaxprEqn]:
     """Offload makes each leaf wait for the one before. In a loop, a stack must not wait so."""
     for equation in equations:
         is_barrier = equation.primitive.name == "optimization_barrier"
@@ -86,18 +98,21 @@ def _unordered(equations: Sequence[JaxprEqn], shapes: set[tuple[int, ...]]) -> I
 
 
 def _check_nothing_is_whole(loop: Loop, gradients: dict[Var, Weight]) -> None:
-    """Refuses an optimizer that needs something as large as a stack's gradient after the loop."""
-    origins = {var: var for var in gradients if _is_large(var)}
+    """Refuses an optimizer that needs most of a stack's gradient after the loop."""
+    origins = {var: var for var in gradients if _has_an_array_for_each_layer(var)}
     for equation in loop.inside:
         for source in [origins[var] for var in variables(equation.invars) if var in origins]:
             origins.update({var: source for var in equation.outvars if var not in gradients})
+    kept: dict[Var, set[Var]] = collections.defaultdict(set)
     for equation in loop.after:
         for var in filter(origins.__contains__, variables(equation.invars)):
-            if math.prod(shape_of(var)) >= math.prod(shape_of(origins[var])):
+            gradient = origins[var]
+            kept[gradient].add(var)
+            if 2 * sum(type_of(x).size for x in kept[gradient]) > type_of(gradient).size:
                 raise ValueError(
-                    f"The optimizer cannot update params{keystr(gradients[origins[var]].path)} one "
-                    f"layer at a time, as its `{equation.primitive.name}` needs other layers or "
-                    "leaves too. In place of clip_by_global_norm, apply_if_finite or "
-                    "skip_nonfinite, give step_in_backward a max_norm. With LAMB and the like, "
-                    "take the usual step."
+                    f"The optimizer cannot update params{keystr(gradients[gradient].path)} one "
+                    f"layer at a time, as its `{equation.primitive.name}` is not known to need "
+                    "that layer alone. In place of clip_by_global_norm or apply_if_finite, or "
+                    "beside skip_nonfinite, give step_in_backward a max_norm. With LAMB and the "
+                    "like, take the usual step."
                 )

@@ -6,38 +6,46 @@ from collections.abc import Iterator, Sequence
 from jax.extend import core
 
 from adam_jax.backward.axes import ELEMENTWISE
-from adam_jax.replay import scan_operands, shape_of, variables
+from adam_jax.replay import Atom, scan_operands, shape_of, variables
 
 _JOINS = {"concatenate", "pad", "stack"}
-_VIEWS = {"broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}
+_VIEWS = {"reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}
+_PICKS = {"dynamic_slice", "gather"}
+_REPEATS = {"broadcast_in_dim", "tile"}
 
 
-def scanned(
-    jaxpr: core.Jaxpr, inputs: Sequence[set[int]], turns: int | None = None
-) -> Iterator[int]:
-    """`inputs` holds the places of the weights in each input, and `turns` is the loop's length."""
+def scanned(jaxpr: core.Jaxpr, inputs: Sequence[set[int]], in_loop: bool = False) -> Iterator[int]:
+    """The place of each weight that a scan steps over, or from which a loop picks its layer.
+
+    `inputs` has the places of the weights that each input of the program holds.
+    """
     weights = dict(zip(jaxpr.invars[::-1], inputs[::-1], strict=False))
 
-    def weights_in(atoms: Sequence[core.Var | core.Literal]) -> set[int]:
+    def weights_in(atoms: Sequence[Atom]) -> set[int]:
         return set().union(*(weights.get(var, ()) for var in variables(atoms)))
 
     for equation in jaxpr.eqns:
-        name, settings = equation.primitive.name, equation.params
+        name, passed_on = equation.primitive.name, weights_in(_still_weights(equation))
+        weights |= dict.fromkeys(equation.outvars, passed_on)
         if name == "scan":
             yield from weights_in(scan_operands(equation).stacked)
-        if name in ("dynamic_slice", "gather"):
-            sizes = zip(shape_of(equation.invars[0]), settings["slice_sizes"], strict=True)
-            if (
-                turns and (turns, 1) in sizes
-            ):  # The loop picks its layer out of a stack that it closes over.
-                yield from weights_in(equation.invars[:1])
-        for inner in core.jaxprs_in_params(settings):
+        if name in _PICKS and in_loop:
+            yield from passed_on
+        for inner in core.jaxprs_in_params(equation.params):
             # The inputs of an inner program are the last operands of its equation.
             operands = [weights_in([atom]) for atom in equation.invars]
-            yield from scanned(inner, operands, settings["length"] if name == "scan" else turns)
-        if name in _JOINS or name in _VIEWS or name in ELEMENTWISE:
-            for var in equation.outvars:
-                # A bias that is broadcast over a sequence is not what a loop over time steps over.
-                size = 0 if name in _JOINS else math.prod(shape_of(var))
-                whole = [atom for atom in equation.invars if math.prod(shape_of(atom)) >= size]
-                weights[var] = weights_in(whole)
+            yield from scanned(inner, operands, in_loop or name == "scan")
+
+
+def _still_weights(equation: core.JaxprEqn) -> Sequence[Atom]:
+    """The operands whose layers are still layers in the results, and not activations."""
+    name, operands = equation.primitive.name, equation.invars
+    if name in _JOINS or name in _VIEWS:
+        return operands
+    # What is looked up in a table, or broadcast from a bias, may be the input of a loop over time.
+    if (name in _PICKS or name in _REPEATS) and len(shape_of(operands[0])) > 2:
+        return operands[:1]
+    if name in ELEMENTWISE or name in _REPEATS:
+        size = math.prod(shape_of(equation.outvars[0]))
+        return [atom for atom in operands if math.prod(shape_of(atom)) == size]
+    return []

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.extend import core
 
 from adam_jax import replay
-from adam_jax.backward import inlining
+from adam_jax.backward.inlining import inlined, open_calls, open_control_flow
 from adam_jax.backward.program import Weight, run_in_loops
-from adam_jax.engine.transformation import pipeline_of
+from adam_jax.engine.transformation import pipeline_of, update_if
 from adam_jax.hyperparameters import Number
-from adam_jax.storage import placement
+from adam_jax.storage import derivatives, placement
 from adam_jax.storage.dtypes import widen
 
 
@@ -57,6 +56,7 @@ def step_in_backward(
         )
         if jnp.shape(value):
             raise TypeError(f"loss must return a scalar, but got the shape {jnp.shape(value)}.")
+        # No layer can step before the norm is known, and keeping the first pass would hold it all.
         (measured,), (grads,) = (backward(jnp.ones_like(value)) for _ in range(2))
         return (value, aux) if has_aux else value, measured, grads
 
@@ -69,7 +69,7 @@ def step_in_backward(
         scale, finite = jnp.where(norm > max_norm, max_norm / norm, 1), jnp.isfinite(norm)
         clipped = jax.tree.map(lambda g: g * scale.astype(g.real.dtype), widen(grads))
         if pipeline_of(tx):  # It can skip a leaf's step before the state goes back to the host.
-            updates, new_state = tx.update(clipped, state, params, _proceed=finite)
+            updates, new_state = update_if(finite, tx, clipped, state, params)
             return optax.apply_updates(params, updates), new_state
         # Optax's state would change its dtype with the gradients'.
         updates, new_state = tx.update(optax.tree.cast_like(clipped, grads), state, params)
@@ -82,24 +82,26 @@ def step_in_backward(
     ) -> tuple:
         def usual_step(params: optax.Params, state: optax.OptState) -> tuple:
             of_params = functools.partial(differentiate, lambda p: loss(p, *args, **kwargs))
-            value, measured, grads = inlining.inlined(of_params, inlining.calls, params)
-            norm = inlining.inlined(lambda g: optax.tree.norm(widen(g)), inlining.calls, measured)
-            new = inlining.inlined(update, inlining.control_flow, params, state, grads, norm)
+            value, measured, grads = inlined(of_params, open_calls, params)
+            norm = inlined(lambda g: optax.tree.norm(widen(g)), open_calls, measured)
+            new = inlined(update, open_control_flow, params, state, grads, norm)
             return (*new, value, norm), (measured, grads)
 
         traced, rebuilt = replay.trace(usual_step, params, state)
+        # Inlining has dropped the custom derivatives, those of our rounding among them.
+        derivatives.refuse(
+            "Cannot differentiate through step_in_backward. Take the usual step.",
+            (params, state, traced.consts),
+        )
         outputs, gradients = rebuilt(traced.jaxpr.outvars)
         paths = [path for path, _ in jax.tree.leaves_with_path(params)]
-        weights = list(map(Weight, paths, zip(*map(jax.tree.leaves, gradients), strict=True)))
+        weights = list(map(Weight, paths, *map(jax.tree.leaves, gradients)))
         known = run_in_loops(
             traced, jax.tree.leaves((params, state)), jax.tree.leaves(outputs), weights
         )
         return jax.tree.map(
-            lambda x: jnp.asarray(replay.read(x, known)) if _is_atom(x) else x, outputs
+            lambda x: jnp.asarray(replay.read(x, known)) if isinstance(x, replay.Atom) else x,
+            outputs,
         )
 
     return step
-
-
-def _is_atom(leaf: object) -> bool:
-    return isinstance(leaf, core.Var | core.Literal)

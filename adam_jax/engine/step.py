@@ -41,8 +41,8 @@ def step(
     updates, summed, rows = row_inputs.merge_tree(grads, params, indices, pad=pipeline.has_foreign)
     skips = old.skips
     if skips is not None:
-        finite, skips = skipping.checked(updates, skips)
-        proceed = finite if proceed is None else proceed & finite
+        proceed = skipping.all_finite(updates) if proceed is None else proceed
+        skips = skipping.counted(proceed, skips)
     shared = Shared(summed, params, rows, _clock(pipeline, old, params), proceed)
     # With no Optax part, the caller has compiled this whole function.
     update_run = _compiled_update_tree if pipeline.has_foreign else update_tree

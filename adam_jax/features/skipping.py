@@ -14,8 +14,11 @@ class SkipState(NamedTuple):
     skipped_steps: Array
 
 
-def checked(grads: optax.Updates, state: SkipState) -> tuple[Array, SkipState]:
-    """Whether all of `grads` are finite, and the state that has counted the step if not."""
+def all_finite(grads: optax.Updates) -> Array:
     flags = [jnp.isfinite(g).all() for g in jax.tree.leaves(grads) if is_inexact(g.dtype)]
-    finite, (count,) = jnp.array(flags, bool).all(), state
-    return finite, SkipState(jnp.where(finite, count, optax.safe_increment(count)))
+    return jnp.array(flags, bool).all()
+
+
+def counted(proceed: Array, state: SkipState) -> SkipState:
+    count = state.skipped_steps
+    return SkipState(jnp.where(proceed, count, optax.safe_increment(count)))

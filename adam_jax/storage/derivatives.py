@@ -1,9 +1,10 @@
 """Derivatives through rounding, which has none of its own."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -33,17 +34,16 @@ def _depending_on_jvp(primals: tuple[Array, optax.Params], tangents: tuple) -> t
     return _depending_on(*primals), sum(zeros[1:], zeros[0])
 
 
-@jax.custom_jvp
-def _refusing(guard: Array) -> Array:
-    return guard
+def refuse(message: str, tree: optax.Params) -> None:
+    """Raises if `tree` is being differentiated, even by a transformation outside a jit."""
 
+    def rule(*_: object) -> NoReturn:
+        raise TypeError(message)
 
-@_refusing.defjvp
-def _refusing_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    raise TypeError(
-        "Cannot differentiate across steps through packed optimizer state, as integers carry "
-        'no derivative. Use state_format="auto" or "float32".'
-    )
+    guard = jax.custom_jvp(lambda *leaves: jnp.zeros([]))
+    guard.defjvp(rule)
+    # JAX runs the rule though the result is unused.
+    guard(*(leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)))
 
 
 def guarded(old: Array, new: Array, sources: optax.Params) -> Array:
@@ -52,5 +52,9 @@ def guarded(old: Array, new: Array, sources: optax.Params) -> Array:
     JAX is made to see `new`, a float beside the integers, as depending on their `sources`.
     The next step gets it as `old`, and raises if it is being differentiated.
     """
-    _refusing(old)  # Only its derivative rule matters, which JAX runs though the result is unused.
+    refuse(
+        "Cannot differentiate across steps through packed optimizer state, as integers carry "
+        'no derivative. Use state_format="auto" or "float32".',
+        old,
+    )
     return _depending_on(new, sources)

@@ -61,9 +61,33 @@ def unrolled(x, layers):
     return x
 
 
-def penalized():
+def penalized(penalty):
     params, loss = language_model(stack(), scanned)
-    return params, lambda p, tokens: loss(p, tokens) + 0.1 * optax.tree.norm(p, squared=True)
+    return params, lambda p, tokens: loss(p, tokens) + 0.1 * penalty(p)
+
+
+def with_dropout(x, layers):
+    """Its carry starts with scalars, and one of its scanned inputs has changed its width."""
+
+    def block(carry, inputs):
+        (key, total, x), (weights, bits) = carry, inputs
+        key, own = jax.random.split(key)
+        x = layer(x * jax.random.bernoulli(own, 0.8, x.shape), weights)[0] * (bits[1] / 4)
+        return (key, total + x.mean(), x), None
+
+    words = jnp.arange(1, LAYERS + 1, dtype=jnp.uint32) * 0x0105
+    inputs = layers, jax.lax.bitcast_convert_type(words, jnp.uint8)
+    _, total, x = jax.lax.scan(jax.checkpoint(block), (jax.random.key(0), 0.0, x), inputs)[0]
+    return x + total
+
+
+def looked_up_in_the_loop():
+    """The table has as many rows as the loop has turns, and is no stack."""
+
+    def loss(table, tokens):
+        return jax.lax.scan(lambda h, ids: (h * table[ids % 5].sum(), None), 1.0, tokens.T)[0]
+
+    return normal(5, WIDTH) / 4, loss
 
 
 class Block(nn.Module):
@@ -119,7 +143,9 @@ STACKED = {
     "cast": with_body(lambda x, layers: scanned(x, optax.tree.cast(layers, jnp.bfloat16))),
     "in blocks": with_body(in_blocks),
     "two stacks": with_body(encoder_and_decoder, lambda: {"encoder": stack(), "decoder": stack(1)}),
-    "a penalty on the weights": penalized,
+    "a penalty on the weights": lambda: penalized(lambda p: optax.tree.norm(p, squared=True)),
+    "a penalty by vdot": lambda: penalized(lambda p: optax.tree.vdot(p, p)),
+    "dropout": with_body(with_dropout),
     "linen": lambda: linen(0),
     "linen on axis 1": lambda: linen(1),
     "equinox": equinox,
@@ -127,5 +153,6 @@ STACKED = {
 NOT_STACKED = {
     "unrolled": with_body(unrolled, lambda: [{"w": normal(WIDTH, WIDTH), "b": normal(WIDTH)}] * 2),
     "recurrent": with_body(recurrent),
+    "looked up in the loop": looked_up_in_the_loop,
     "frozen": with_body(lambda x, layers: scanned(x, jax.lax.stop_gradient(layers))),
 }

@@ -53,7 +53,7 @@ def loops_that_write(step, *arguments):
     return sum("dynamic_update_slice" in str(scan.params["jaxpr"]) for scan in scans)
 
 
-@pytest.mark.parametrize("max_norm", [None, 0.1])
+@pytest.mark.parametrize("max_norm", [None, pytest.param(0.1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [*STACKED, *NOT_STACKED])
 def test_each_way_to_write_a_model(name, max_norm):
     params, loss = {**STACKED, **NOT_STACKED}[name]()
@@ -91,21 +91,15 @@ OPTIMIZERS = {
     "conditional": optax.conditionally_mask(optax.sgd(0.1, 0.9), lambda step: step != 1),
     "a rate for each layer": adam_jax.chain(ADAMW, optax.stateless(by_layer)),
     "logged": adam_jax.chain(ADAMW, optax.snapshot("norm", optax.tree.norm)),
-    "noisy": optax.noisy_sgd(0.1, key=0),
     "muon": optax.contrib.muon(0.01, adam_eps_root=1e-6, muon_weight_dimension_numbers=MUON_AXES),
     "offloaded": adam_jax.chain(ADAMW, offload=True),
 }
 
 
+@pytest.mark.parametrize("max_norm", [pytest.param(None, marks=pytest.mark.slow), 0.1])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_optimizers_that_work_by_layers(name):
-    tx = OPTIMIZERS[name]
-    actual, expected = (
-        three_steps(make, *STACKED["remat"](), tx, 0.1)
-        for make in (adam_jax.step_in_backward, usual_step)
-    )
-    assert types(actual) == types(expected)
-    chex.assert_trees_all_close(*jax.device_get((actual[0], expected[0])), rtol=2e-4, atol=2e-6)
+def test_optimizers_that_work_by_layers(name, max_norm):
+    assert_takes_the_usual_step(*STACKED["remat"](), OPTIMIZERS[name], max_norm)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +131,10 @@ def test_16_bit_weights_get_the_noise_of_the_usual_step(options, either_arithmet
         adam_jax.lamb(0.01),
         optax.adafactor(0.01),
         optax.flatten(ADAMW),
+        optax.noisy_sgd(0.1, key=0),
+        optax.stateless_with_tree_map(
+            lambda g, _: jnp.hstack([x / x.std() for x in jnp.split(g, 2, 1)])
+        ),
         optax.stateless_with_tree_map(lambda g, _: g - g.mean(0)),
         optax.stateless_with_tree_map(lambda g, _: g[::-1]),
         optax.stateless(lambda g, _: optax.tree.scale(g["embed"].sum(), g)),
@@ -148,11 +146,11 @@ def test_an_optimizer_that_mixes_layers_or_leaves_is_refused(tx):
         jax.eval_shape(adam_jax.step_in_backward(loss, tx), params, tx.init(params), TOKENS)
 
 
-def picked(x, layers):
+def picked(x, layers, stride=1):
     def block(index, x):
-        return models.layer(x, jax.tree.map(lambda w: w[index], layers))[0]
+        return models.layer(x, jax.tree.map(lambda w: w[stride * index], layers))[0]
 
-    return jax.lax.fori_loop(0, models.LAYERS, block, x)
+    return jax.lax.fori_loop(0, models.LAYERS // stride, block, x)
 
 
 @pytest.mark.parametrize("max_norm", [None, 1.0])
@@ -160,6 +158,10 @@ def picked(x, layers):
     "body",
     [
         picked,
+        lambda x, layers: picked(x, layers, stride=2),
+        lambda x, layers: scanned(x, jax.tree.map(lambda w: w[np.array([2, 0, 1, 3])], layers)),
+        lambda x, layers: scanned(x, jax.tree.map(lambda w: jnp.repeat(w, 2, 0), layers)),
+        lambda x, w: scanned(x, {"w": jnp.tile(w["w"], (2, 1, 1)), "b": jnp.tile(w["b"], (2, 1))}),
         lambda x, layers: scanned(scanned(x, layers), layers),
         lambda x, layers: scanned(x, jax.tree.map(lambda w: w[1:], layers)),
         lambda x, layers: scanned(x @ layers["w"][0] + layers["b"][0], layers),
@@ -171,22 +173,43 @@ def picked(x, layers):
 def test_a_scanned_weight_that_cannot_be_updated_in_its_loop_is_named(body, max_norm):
     params, loss = with_body(body)()
     step = adam_jax.step_in_backward(loss, ADAMW, max_norm=max_norm)
-    with pytest.raises(ValueError, match=r"params\['layers'\]\['b'\] is scanned, but cannot"):
+    with pytest.raises(ValueError, match=r"params\['layers'\]\['.'\] is scanned, but cannot"):
         jax.eval_shape(step, params, ADAMW.init(params), TOKENS)
 
 
-@pytest.mark.parametrize("scale", [np.nan, np.inf, 1e30])
 @pytest.mark.parametrize(
-    "tx", [adam_jax.chain(ADAMW, state_format="8bit", master_bits=24), optax.adamw(RATE)]
+    "tx",
+    [
+        adam_jax.chain(ADAMW, state_format="8bit", master_bits=24, offload=True),
+        adam_jax.chain(ADAMW, skip_nonfinite=True),
+        optax.adamw(RATE),
+    ],
 )
-def test_a_step_whose_norm_is_not_finite_changes_nothing(tx, scale):
+def test_a_step_whose_norm_is_not_finite_changes_nothing(tx):
     params, loss = STACKED["scan"]()
     params = optax.tree.cast(params, jnp.bfloat16)
     step = jax.jit(adam_jax.step_in_backward(lambda p, s: s * loss(p, TOKENS), tx, max_norm=np.inf))
     before = step(params, tx.init(params), 1.0)[:2]
-    *after, _, norm = step(*before, scale)
-    chex.assert_trees_all_equal(tuple(after), before, strict=True)
-    assert not np.isfinite(norm) and (before[0]["layers"]["w"] != params["layers"]["w"]).any()
+    assert (before[0]["layers"]["w"] != params["layers"]["w"]).any()
+    for scale in np.nan, np.inf, 1e30:
+        weights, state, _, norm = step(*before, scale)
+        if "SkipState" in str(state):
+            assert optax.tree.get(state, "skipped_steps") == 1
+            state = optax.tree.set(state, skipped_steps=jnp.int32(0))
+        chex.assert_trees_all_equal(*jax.device_get(((weights, state), before)), strict=True)
+        assert not np.isfinite(norm)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_a_derivative_through_the_step_is_refused(wrap):
+    params, loss = STACKED["scan"]()
+
+    def after_a_step(scale):
+        step = adam_jax.step_in_backward(lambda p: scale * loss(p, TOKENS), ADAMW)
+        return loss(step(params, ADAMW.init(params))[0], TOKENS)
+
+    with pytest.raises(TypeError, match="Cannot differentiate through step_in_backward"):
+        jax.grad(wrap(after_a_step))(1.0)
 
 
 @pytest.mark.parametrize("max_norm", [None, 1.0])
