@@ -20,14 +20,13 @@ Axes: TypeAlias = list[int | None]
 
 ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "atan", "atan2", "bitcast_convert_type", "cbrt", "ceil"),
-    *("clamp", "clz", "complex", "conj", "convert_element_type", "copy", "cos", "div", "eq"),
-    *("erf", "erf_inv", "exp", "exp2", "expm1", "floor", "fma", "fmuladd", "ge", "gt", "imag"),
-    *("integer_pow", "is_finite", "le", "log", "log1p", "log2", "logistic", "lt", "max", "min"),
-    *("mul", "name", "ne", "neg", "nextafter", "not", "one_minus_square", "or", "pmax", "pmin"),
-    *("pow", "psum", "psum_invariant", "pvary", "real", "reduce_precision", "rem", "reshard"),
-    *("round", "rsqrt", "select_n", "sharding_constraint", "shift_left", "shift_right_arithmetic"),
-    *("shift_right_logical", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh"),
-    "xor",
+    *("clamp", "complex", "conj", "convert_element_type", "copy", "cos", "div", "eq", "erf"),
+    *("erf_inv", "exp", "exp2", "expm1", "floor", "ge", "gt", "imag", "integer_pow", "is_finite"),
+    *("le", "log", "log1p", "log2", "logistic", "lt", "max", "min", "mul", "name", "ne", "neg"),
+    *("nextafter", "not", "one_minus_square", "or", "pow", "real", "reduce_precision", "rem"),
+    *("reshard", "round", "rsqrt", "select_n", "sharding_constraint", "shift_left", "sign", "sin"),
+    *("shift_right_arithmetic", "shift_right_logical", "sqrt", "square", "stop_gradient", "sub"),
+    *("tanh", "xor"),
 }
 _ONE_FOR_EACH = {"device_put", "optimization_barrier"}  # They give a result for each operand.
 REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"}

@@ -29,9 +29,7 @@ def run_fused(
     Each wanted array is written layer by layer into a buffer, which is the one that it overwrites.
     """
     replay.evaluate(loop.before, known, replay.bind)
-    scan, axes = loop.scan, [loop.axes[var] for var in wanted]
-    operands = scan_operands(scan)
-    constants, start = ([replay.read(x, known) for x in atoms] for atoms in operands[:2])
+    axes = [loop.axes[var] for var in wanted]
 
     def one_layer(state: tuple[list[Array], list[Array]], index: Array) -> tuple[tuple, list]:
         carry, buffers = state
@@ -40,22 +38,34 @@ def run_fused(
         old = {(overwritten[var], axis): x for var, axis, x in triples if var in overwritten}
         slicer = functools.partial(_Slicer, loop, index, known, old)
 
-        layer = slicer()
-        xs = [layer.of(x, 0)[0] for x in operands.stacked]
-        outputs = jaxpr_as_fun(scan.params["jaxpr"])(*constants, *carry, *xs)
-        ys = dict(zip(scan.outvars[len(carry) :], outputs[len(carry) :], strict=True))
+        carry, ys = slicer().body(carry)
         new, parts = _finished_before_writing(lambda: slicer().after(ys, wanted), index, buffers)
         buffers = list(map(functools.partial(_put, index), buffers, new, axes))
-        return (outputs[: len(carry)], buffers), parts
+        return (carry, buffers), parts
 
     buffers = [known[overwritten[var]] if var in overwritten else _zeros(var) for var in wanted]
-    order = {name: scan.params[name] for name in ("reverse", "unroll")}
-    indices = jnp.arange(loop.length)
-    (end, buffers), parts = jax.lax.scan(one_layer, (start, buffers), indices, **order)
-    known.update(zip([*scan.outvars[: len(end)], *wanted], [*end, *buffers], strict=True))
+    (end, buffers), parts = _over_layers(loop, one_layer, (_start(loop, known), buffers))
+    known.update(zip([*loop.scan.outvars[: len(end)], *wanted], [*end, *buffers], strict=True))
     for total, part in zip(loop.totals, parts, strict=True):
         over_layers = total.replace(params={**total.params, "axes": (0,)})
         (known[total.outvars[0]],) = replay.bind(over_layers, [part])
+
+
+def run_on_slices(loop: Loop, known: dict[Var, Array]) -> None:
+    """Runs the scan alone. A stack that is cast or transposed on its way in is then not copied."""
+    end, ys = _over_layers(
+        loop, lambda carry, index: _Slicer(loop, index, known, {}).body(carry), _start(loop, known)
+    )
+    known.update(zip(loop.scan.outvars, [*end, *ys], strict=True))
+
+
+def _start(loop: Loop, known: dict[Var, Array]) -> list[Array]:
+    return [replay.read(atom, known) for atom in scan_operands(loop.scan).carry]
+
+
+def _over_layers(loop: Loop, body: Callable, start: Output) -> tuple[Output, list[Array]]:
+    order = {name: loop.scan.params[name] for name in ("reverse", "unroll")}
+    return jax.lax.scan(body, start, jnp.arange(loop.length), **order)
 
 
 def _finished_before_writing(
@@ -91,10 +101,19 @@ class _Slicer:
     made: ByAxis = dataclasses.field(default_factory=dict)
     returned: list[Array] = dataclasses.field(default_factory=list)  # The last sent to the host.
 
-    def after(self, ys: dict[Var, Array], wanted: Sequence[Var]) -> tuple[list[Array], list[Array]]:
+    def body(self, carry: list[Array]) -> tuple[list[Array], list[Array]]:
+        """One turn of the scan as it was, which gives its carry and its stacked results."""
+        operands = scan_operands(self.loop.scan)
+        constants = [self.of(atom, None) for atom in operands.constants]
+        xs = [self.of(atom, 0)[0] for atom in operands.stacked]
+        outputs = jaxpr_as_fun(self.loop.scan.params["jaxpr"])(*constants, *carry, *xs)
+        return outputs[: len(carry)], outputs[len(carry) :]
+
+    def after(self, ys: list[Array], wanted: Sequence[Var]) -> tuple[list[Array], list[Array]]:
         """From the scan's own results, this layer of each wanted array and of each total."""
         axes = self.loop.axes
-        self.made |= {(var, 0): y[None] for var, y in ys.items()}
+        stacked = self.loop.scan.outvars[len(scan_operands(self.loop.scan).carry) :]
+        self.made |= {(var, 0): y[None] for var, y in zip(stacked, ys, strict=True)}
         for equation in self.loop.inside:
             self._make(equation, axes[equation.outvars[0]])
         parts = [
@@ -107,7 +126,7 @@ class _Slicer:
         if axis is None:
             return replay.read(atom, self.known)
         if isinstance(atom, Literal):
-            return self._cut(atom.val, axis)
+            return self._cut(jnp.asarray(atom.val), axis)
         if (atom, axis) not in self.made:
             producer = self.loop.producers.get(atom)
             can_recompute = self.loop.axes_to_recompute(atom, axis) is not None
@@ -132,6 +151,11 @@ class _Slicer:
         self.made.update(((var, axis), x) for var, x in zip(equation.outvars, results, strict=True))
 
     def _cut(self, whole: Array, axis: int) -> Array:
+        if (*jax.typeof(whole).sharding.spec, *[None] * whole.ndim)[axis]:
+            raise ValueError(
+                f"An array of the shape {whole.shape} is sharded by layers, so one device would "
+                "hold all of a layer. Shard the stacks and their state along another axis."
+            )
         size = whole.shape[axis] // self.loop.length
         return jax.lax.dynamic_slice_in_dim(
             whole, self.index * size, size, axis, allow_negative_indices=False

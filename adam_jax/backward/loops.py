@@ -17,7 +17,7 @@ class Loop:
     axes: dict[Var, int] = dataclasses.field(default_factory=dict)
     before: list[JaxprEqn] = dataclasses.field(default_factory=list)
     inside: list[JaxprEqn] = dataclasses.field(default_factory=list)
-    # Reductions to a scalar, of which each layer gives a part.
+    # Reductions over the layers, of which each layer gives a part.
     totals: list[JaxprEqn] = dataclasses.field(default_factory=list)
     after: list[JaxprEqn] = dataclasses.field(default_factory=list)
 
@@ -32,7 +32,7 @@ class Loop:
         self.axes |= dict.fromkeys(self.scan.outvars[carried:], 0)
         late = set(self.scan.outvars[:carried])
         for equation in equations[place + 1 :]:
-            inputs, name = variables(equation.invars), equation.primitive.name
+            inputs = variables(equation.invars)
             waits = equation.effects or equation in model_scans or not late.isdisjoint(inputs)
             if not waits and self.axes.keys().isdisjoint(inputs):
                 self.before.append(equation)
@@ -40,9 +40,17 @@ class Loop:
                 self.inside.append(equation)
                 self.axes |= dict.fromkeys(equation.outvars, axis)
             else:
-                is_total = not waits and name in REDUCTIONS and not shape_of(equation.outvars[0])
+                is_total = not waits and self._is_total(equation)
                 (self.totals if is_total else self.after).append(equation)
                 late.update(equation.outvars)
+
+    def _is_total(self, equation: JaxprEqn) -> bool:
+        """Over the layers alone, the parts of a reduction would be as large as its operand."""
+        if equation.primitive.name not in REDUCTIONS:
+            return False
+        (operand,), reduced = variables(equation.invars), equation.params["axes"]
+        is_small = len(reduced) > 1 or not shape_of(equation.outvars[0])
+        return is_small and self.axes[operand] in reduced
 
     def _result_axis(self, equation: JaxprEqn) -> int | None:
         """Where the layers lie in the result, if it can be made from one layer at a time."""

@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.tree_util import KeyPath, keystr
 
 from adam_jax import replay
-from adam_jax.backward.fused import run_fused
+from adam_jax.backward.fused import run_fused, run_on_slices
 from adam_jax.backward.loops import Loop
 from adam_jax.backward.scanned import scanned
 from adam_jax.replay import Atom, shape_of, type_of, variables
@@ -42,23 +42,27 @@ def run_in_loops(
     weight_of = {gradient: weight for weight in weights for gradient in weight.gradients}
     of_model = replay.needed_for(weight_of, pending)
     scans = [e for e in of_model if e.primitive.name == "scan" and e.params["length"]]
+    stack_of = {gradient: weight for weight in stacks for gradient in weight.gradients}
+    sizes = {type_of(gradient).size for gradient in stack_of}
     layered: set[Var] = set()
     for scan in scans:
         loop = Loop(scan, producers)
         loop.sort(pending, scans)
-        if found := {var: weight for var, weight in weight_of.items() if var in loop.axes}:
-            _check_nothing_is_whole(loop, found)
+        stacked = variables(replay.scan_operands(scan).stacked)
+        if not weight_of.keys().isdisjoint(loop.axes):
+            _check_nothing_is_whole(loop, stack_of, of_model)
             run_fused(loop, known, loop.needed_whole(results), overwritten)
-            pending, layered = loop.after, layered | found.keys()
+            pending, layered = loop.after, layered | loop.axes.keys()
+        elif any(var in producers and type_of(var).size in sizes for var in stacked):
+            place = pending.index(scan)
+            replay.evaluate(pending[:place], known, replay.bind)
+            run_on_slices(loop, known)
+            pending = pending[place + 1 :]
 
     # A gradient that is made after the last loop, or in a loop that is hidden, would be whole.
-    for weight in stacks:
-        if not layered.issuperset(weight.gradients):
-            raise ValueError(
-                f"params{keystr(weight.path)} is scanned, but cannot be updated in its loop. Pass "
-                "all its layers, in order, to one scan that is outside any other loop, cond or "
-                "shard_map. Move any other work on them into the scan, or take the usual step."
-            )
+    for gradient, weight in stack_of.items():
+        if gradient not in layered:
+            raise _model_error(weight)
     replay.evaluate(pending, known, replay.bind)
     return known
 
@@ -67,21 +71,12 @@ def _is_alike(new: Var, old: Var) -> bool:
     return (shape_of(new), type_of(new).dtype) == (shape_of(old), type_of(old).dtype)
 
 
-def _has_an_array_for_each_layer(gradient: Atom) -> bool:
-    """A stack of numbers may take the usual step, as there is nothing to save."""
-    return len(shape_of(gradient)) > 1 and type_of(gradient).size > 0
-
-
 def _scanned_weights(jaxpr: Jaxpr, weights: list[Weight]) -> list[Weight]:
     """Those whose gradient is a constant, as after `stop_gradient`, are left out."""
     constants = {var for e in jaxpr.eqns if not variables(e.invars) for var in e.outvars}
     places = [{place} if place < len(weights) else set() for place in range(len(jaxpr.invars))]
     found = (weights[place] for place in sorted(set(scanned(jaxpr, places))))
-    return [
-        weight
-        for weight in found
-        if _has_an_array_for_each_layer(weight.applied) and constants.isdisjoint(weight.gradients)
-    ]
+    return [weight for weight in found if constants.isdisjoint(weight.gradients)]
 
 
 def _with_barriers_split(
@@ -97,22 +92,43 @@ def _with_barriers_split(
             yield equation
 
 
-def _check_nothing_is_whole(loop: Loop, gradients: dict[Var, Weight]) -> None:
-    """Refuses an optimizer that needs most of a stack's gradient after the loop."""
-    origins = {var: var for var in gradients if _has_an_array_for_each_layer(var)}
+def _check_nothing_is_whole(
+    loop: Loop, stack_of: dict[Var, Weight], of_model: list[JaxprEqn]
+) -> None:
+    """Refuses a step that needs more than half of a stack's gradient after the loop."""
+    origins = {gradient: gradient for gradient in stack_of if gradient in loop.axes}
+    # What a gradient is made from stands for it, and so does what is made from either.
+    for equation in reversed(loop.inside):
+        for gradient in [origins[var] for var in equation.outvars if var in origins]:
+            origins = (
+                dict.fromkeys(loop.axes.keys() & variables(equation.invars), gradient) | origins
+            )
     for equation in loop.inside:
-        for source in [origins[var] for var in variables(equation.invars) if var in origins]:
-            origins.update({var: source for var in equation.outvars if var not in gradients})
+        for gradient in [origins[var] for var in variables(equation.invars) if var in origins]:
+            origins = dict.fromkeys(equation.outvars, gradient) | origins
+
     kept: dict[Var, set[Var]] = collections.defaultdict(set)
     for equation in loop.after:
         for var in filter(origins.__contains__, variables(equation.invars)):
             gradient = origins[var]
             kept[gradient].add(var)
             if 2 * sum(type_of(x).size for x in kept[gradient]) > type_of(gradient).size:
-                raise ValueError(
-                    f"The optimizer cannot update params{keystr(gradients[gradient].path)} one "
-                    f"layer at a time, as its `{equation.primitive.name}` is not known to need "
-                    "that layer alone. In place of clip_by_global_norm or apply_if_finite, or "
-                    "beside skip_nonfinite, give step_in_backward a max_norm. With LAMB and the "
-                    "like, take the usual step."
-                )
+                weight = stack_of[gradient]
+                raise _model_error(weight) if equation in of_model else _tx_error(weight, equation)
+
+
+def _model_error(weight: Weight) -> ValueError:
+    return ValueError(
+        f"params{keystr(weight.path)} is scanned, but cannot be updated in its loop. Keep its "
+        "layers stacked in the params, and pass them all to one scan that is outside any other "
+        "loop, cond or shard_map. Move other work on them into the scan, or take the usual step."
+    )
+
+
+def _tx_error(weight: Weight, equation: JaxprEqn) -> ValueError:
+    return ValueError(
+        f"The optimizer cannot update params{keystr(weight.path)} one layer at a time, as its "
+        f"`{equation.primitive.name}` is not known to need that layer alone. In place of "
+        "clip_by_global_norm or apply_if_finite, or beside skip_nonfinite, give step_in_backward "
+        "a max_norm. With LAMB and the like, take the usual step."
+    )

@@ -28,13 +28,18 @@ def scanned(jaxpr: core.Jaxpr, inputs: Sequence[set[int]], in_loop: bool = False
         name, passed_on = equation.primitive.name, weights_in(_still_weights(equation))
         weights |= dict.fromkeys(equation.outvars, passed_on)
         if name == "scan":
-            yield from weights_in(scan_operands(equation).stacked)
-        if name in _PICKS and in_loop:
+            yield from weights_in([*filter(_holds_matrices, scan_operands(equation).stacked)])
+        if in_loop and name in _PICKS and len(shape_of(equation.invars[1])) < 2:
             yield from passed_on
         for inner in core.jaxprs_in_params(equation.params):
             # The inputs of an inner program are the last operands of its equation.
             operands = [weights_in([atom]) for atom in equation.invars]
             yield from scanned(inner, operands, in_loop or name == "scan")
+
+
+def _holds_matrices(atom: Atom) -> bool:
+    """With a stack of vectors there is little to save, and it may be a table or a sequence."""
+    return sum(length > 1 for length in shape_of(atom)) > 2
 
 
 def _still_weights(equation: core.JaxprEqn) -> Sequence[Atom]:
@@ -43,7 +48,7 @@ def _still_weights(equation: core.JaxprEqn) -> Sequence[Atom]:
     if name in _JOINS or name in _VIEWS:
         return operands
     # What is looked up in a table, or broadcast from a bias, may be the input of a loop over time.
-    if (name in _PICKS or name in _REPEATS) and len(shape_of(operands[0])) > 2:
+    if (name in _PICKS or name in _REPEATS) and _holds_matrices(operands[0]):
         return operands[:1]
     if name in ELEMENTWISE or name in _REPEATS:
         size = math.prod(shape_of(equation.outvars[0]))

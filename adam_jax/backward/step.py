@@ -14,7 +14,7 @@ from adam_jax.backward.program import Weight, run_in_loops
 from adam_jax.engine.transformation import pipeline_of, update_if
 from adam_jax.hyperparameters import Number
 from adam_jax.storage import derivatives, placement
-from adam_jax.storage.dtypes import widen
+from adam_jax.storage.dtypes import is_inexact, widen
 
 
 def step_in_backward(
@@ -80,6 +80,8 @@ def step_in_backward(
     def step(
         params: optax.Params, state: optax.OptState, /, *args: object, **kwargs: object
     ) -> tuple:
+        _check_can_step(params)
+
         def usual_step(params: optax.Params, state: optax.OptState) -> tuple:
             of_params = functools.partial(differentiate, lambda p: loss(p, *args, **kwargs))
             value, measured, grads = inlined(of_params, open_calls, params)
@@ -105,3 +107,17 @@ def step_in_backward(
         )
 
     return step
+
+
+def _check_can_step(params: optax.Params) -> None:
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        raise ValueError(
+            "Inside shard_map or pmap, step_in_backward would see only one device's gradients. "
+            "Call it under jit, with sharded arrays."
+        )
+    for path, weight in jax.tree.leaves_with_path(params):
+        if not is_inexact(dtype := jnp.result_type(weight)):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} is {dtype}, which has no gradient. Pass it to "
+                "the loss in another argument."
+            )

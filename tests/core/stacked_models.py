@@ -81,6 +81,21 @@ def with_dropout(x, layers):
     return x + total
 
 
+def with_a_gain(x, layers):
+    return scanned(x, {"w": layers["w"] * layers["gain"], "b": layers["b"]})
+
+
+def one_sequence():
+    """A start token and positions go into a loop over time, whose input has their size."""
+
+    def loss(params, tokens):
+        xs = jnp.concatenate([params["start"], params["embed"][tokens[0]]]) + params["places"][:6]
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h + x), None), xs[0], xs)[0].sum()
+
+    shapes = {"start": (1, WIDTH), "embed": (WORDS, WIDTH), "places": (9, WIDTH)}
+    return {name: normal(*shape) for name, shape in shapes.items()}, loss
+
+
 def looked_up_in_the_loop():
     """The table has as many rows as the loop has turns, and is no stack."""
 
@@ -145,6 +160,7 @@ STACKED = {
     "two stacks": with_body(encoder_and_decoder, lambda: {"encoder": stack(), "decoder": stack(1)}),
     "a penalty on the weights": lambda: penalized(lambda p: optax.tree.norm(p, squared=True)),
     "a penalty by vdot": lambda: penalized(lambda p: optax.tree.vdot(p, p)),
+    "a shared gain": with_body(with_a_gain, lambda: {**stack(), "gain": normal(WIDTH)}),
     "dropout": with_body(with_dropout),
     "linen": lambda: linen(0),
     "linen on axis 1": lambda: linen(1),
@@ -154,5 +170,6 @@ NOT_STACKED = {
     "unrolled": with_body(unrolled, lambda: [{"w": normal(WIDTH, WIDTH), "b": normal(WIDTH)}] * 2),
     "recurrent": with_body(recurrent),
     "looked up in the loop": looked_up_in_the_loop,
+    "one sequence": one_sequence,
     "frozen": with_body(lambda x, layers: scanned(x, jax.lax.stop_gradient(layers))),
 }

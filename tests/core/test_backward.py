@@ -158,6 +158,7 @@ def picked(x, layers, stride=1):
     "body",
     [
         picked,
+        lambda x, layers: scanned(x, {**layers, "w": layers["w"] + x[0, 0, :, None] * x[0, 0]}),
         lambda x, layers: picked(x, layers, stride=2),
         lambda x, layers: scanned(x, jax.tree.map(lambda w: w[np.array([2, 0, 1, 3])], layers)),
         lambda x, layers: scanned(x, jax.tree.map(lambda w: jnp.repeat(w, 2, 0), layers)),
@@ -225,6 +226,21 @@ def test_aux_and_keyword_arguments(max_norm):
     assert aux == with_aux(params, tokens=TOKENS, name="a")[1]
 
 
+def test_what_would_give_a_wrong_norm_or_an_obscure_error_is_refused():
+    params, loss = STACKED["scan"]()
+    step, state = adam_jax.step_in_backward(loss, ADAMW, max_norm=1.0), ADAMW.init(params)
+    with pytest.raises(TypeError, match=r"params\['n'\] is int32"):
+        step({**params, "n": jnp.int32(1)}, state, TOKENS)
+    with jax.set_mesh(
+        jax.make_mesh((4,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    ):
+        with pytest.raises(ValueError, match="one device's gradients"):
+            jax.shard_map(step, in_specs=P(), out_specs=P())(params, state, TOKENS)
+        by_layers = jax.tree.map(lambda x: jax.device_put(x, P("x")) if x.ndim == 3 else x, state)
+        with pytest.raises(ValueError, match="sharded by layers"):
+            jax.eval_shape(step, params, by_layers, TOKENS)
+
+
 @pytest.mark.parametrize("max_norm", [0, -1.0, np.nan])
 def test_a_bad_max_norm(max_norm):
     with pytest.raises(ValueError, match="max_norm must be above 0"):
@@ -274,3 +290,13 @@ def test_a_cpu_needs_under_a_byte_of_temporaries_for_each_parameter(state_format
     )
     temporary = step.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
     assert temporary < model.size
+
+
+def test_a_stack_on_axis_1_is_not_copied_for_the_forward_pass():
+    def loss(stack, x):
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
+        return jax.lax.scan(layer, x, stack.swapaxes(0, 1))[0].sum()
+
+    stack, step = jnp.ones((128, 24, 128)), adam_jax.step_in_backward(loss, ADAMW)
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(stack, ADAMW.init(stack), stack[0, :1])
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < stack.size
