@@ -1,3 +1,5 @@
+import collections
+import gc
 import os
 
 import jax
@@ -8,10 +10,22 @@ from hypothesis import settings
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
 )
+gc.set_threshold(100_000, 50, 100)  # Tracing makes many small objects.
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("quick")
 OTHER_TRACES = jax.make_user_context(False)  # Under it, jit reuses no trace from outside.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sweep(n)`, every n-th case is quick and the others are slow."""
+    cases = collections.Counter()
+    for item in items:
+        if (sweep := item.get_closest_marker("sweep")) and not item.get_closest_marker("slow"):
+            if cases[item.function] % sweep.args[0]:
+                item.add_marker("slow")
+            cases[item.function] += 1
 
 
 @pytest.fixture(params=["cpu", "default"])

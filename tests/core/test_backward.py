@@ -53,8 +53,9 @@ def loops_that_write(step, *arguments):
     return sum("dynamic_update_slice" in str(scan.params["jaxpr"]) for scan in scans)
 
 
-@pytest.mark.parametrize("max_norm", [None, pytest.param(0.1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("max_norm", [None, 0.1])
 @pytest.mark.parametrize("name", [*STACKED, *NOT_STACKED])
+@pytest.mark.sweep(5)
 def test_each_way_to_write_a_model(name, max_norm):
     params, loss = {**STACKED, **NOT_STACKED}[name]()
     assert_takes_the_usual_step(params, loss, ADAMW, max_norm, optax.adamw(RATE, eps=1e-3))
@@ -96,8 +97,9 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("max_norm", [pytest.param(None, marks=pytest.mark.slow), 0.1])
+@pytest.mark.parametrize("max_norm", [None, 0.1])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sweep(5)
 def test_optimizers_that_work_by_layers(name, max_norm):
     assert_takes_the_usual_step(*STACKED["remat"](), OPTIMIZERS[name], max_norm)
 
@@ -107,6 +109,7 @@ def test_optimizers_that_work_by_layers(name, max_norm):
     [{}, {"state_format": "8bit"}, {"state_format": "16bit", "master_bits": 24, "offload": True}],
     ids=str,
 )
+@pytest.mark.sweep(2)
 def test_16_bit_weights_get_the_noise_of_the_usual_step(options, either_arithmetic):
     def loss(params, _):  # Its gradient is exactly 1, so that every bit can be compared.
         return jax.lax.scan(lambda x, w: (x + w.astype("f").sum(), None), 0.0, params)[0]
@@ -281,6 +284,7 @@ def test_fully_sharded_with_no_collective_of_its_own_but_the_norm_s(kind):
 
 @pytest.mark.parametrize("max_norm", [None, 1.0])
 @pytest.mark.parametrize("state_format", ["auto", "8bit"])
+@pytest.mark.sweep(3)
 def test_a_cpu_needs_under_a_byte_of_temporaries_for_each_parameter(state_format, max_norm):
     model, tx = Llama(24, 128, 344, 4, 64), adam_jax.adamw(0.1, state_format=state_format)
     params = model.shapes(jnp.float32)

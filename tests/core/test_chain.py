@@ -51,6 +51,7 @@ def assert_moves_as_in_float32(tx, **options):
 
 
 @pytest.mark.parametrize(("name", "wrapper"), list(zip(EXPORTS, itertools.cycle(WRAPPERS))))
+@pytest.mark.sweep(5)
 def test_optax_optimizers_move_16_bit_weights_as_they_do_float32(name, wrapper):
     make = (lambda rate: EXPORTS[name](rate / RATE)) if name in SELF_SCALING else EXPORTS[name]
     pull = 8.0 if name in {*SELF_SCALING, "rprop"} else 0.0
@@ -84,6 +85,7 @@ class Cautious(adam_jax.Stage):
         (optax.apply_if_finite(adam_jax.sgd(RATE, 0.5, accumulator_dtype=jnp.bfloat16), 3),),
     ],
 )
+@pytest.mark.sweep(3)
 def test_stages_around_our_optimizers(parts):
     assert_moves_as_in_float32(adam_jax.chain(*parts), mean=2.5, value=jnp.float32(1))
 

@@ -61,6 +61,7 @@ def reload(request, tmp_path_factory):
         for name in OPTAX_NAMES
     ],
 )
+@pytest.mark.sweep(3)
 def test_a_run_moves_between_optax_and_us(name, reload):
     options = {"momentum": 0.9} if name in ("sgd", "rmsprop") else {}
     pair = [
@@ -96,6 +97,7 @@ def test_bfloat16_adam_moves_both_ways(reload):
         ("large run", jnp.bfloat16),
     ],
 )
+@pytest.mark.sweep(3)
 def test_a_resumed_run_has_the_same_bits(name, dtype, reload):
     make = {**OPTIMIZERS, "large run": large_run}[name]
     tx, (early, late) = make(0.01), halves(dtype)
@@ -117,6 +119,7 @@ def test_restoring_into_another_format_raises(reload):
 
 @pytest.mark.parametrize("state_format", FORMATS)
 @pytest.mark.parametrize("name", ["adamw", "adamaxw"])
+@pytest.mark.sweep(3)
 def test_from_optax_to_any_format_and_back(name, state_format):
     def wrapped(make, **options):
         inner = optax.inject_hyperparams(make)(optax.linear_schedule(0.1, 0, 40), **options)

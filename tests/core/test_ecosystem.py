@@ -34,6 +34,7 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", ["adamw", "rmsprop", "sgd"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.sweep(2)
 def test_wrappers_give_what_they_give_with_optax(wrapper, name):
     grads = {"a": noisy(9, 4), "b": noisy(9, 3, seed=1)}
     grads["a"][4, 0] = np.nan if wrapper == "apply_if_finite" else 1
@@ -43,6 +44,7 @@ def test_wrappers_give_what_they_give_with_optax(wrapper, name):
 
 @pytest.mark.parametrize("name", ["adam", "momentum", "8bit"])
 @pytest.mark.parametrize("wrapper", ["MultiSteps", "apply_if_finite", "partition"])
+@pytest.mark.sweep(2)
 def test_wrappers_on_16_bit_weights(wrapper, name):
     def final_weights(*dtypes):
         params = {key: jnp.ones(16384, dtype) for key, dtype in zip("ab", dtypes, strict=True)}

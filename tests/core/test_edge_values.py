@@ -49,6 +49,7 @@ def test_a_huge_gradient_gives_the_exact_steps(make):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.complex64])
 @pytest.mark.parametrize("name", ADAPTIVE)
+@pytest.mark.sweep(5)
 def test_huge_gradients_move_weights_as_ordinary_ones_do(name, dtype):
     signs = np.array([1, 1, -1, 1])[:, None] * (1 + 1j if dtype == jnp.complex64 else 1)
     tx = ADAPTIVE[name](1.0, round_updates=False)
@@ -100,6 +101,7 @@ def test_bounded_where_only_some_squares_underflow():
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("name", [*OPTIMIZERS, "radam", "adabelief", "lion"])
+@pytest.mark.sweep(5)
 def test_nan_and_inf_show_in_their_own_element_only(name, dtype):
     grads = jnp.array([[1, np.nan, np.inf, -np.inf, 0], [1, 1, 1, 1, 0]], dtype)
     updates = updates_of((OPTIMIZERS.get(name) or getattr(adam_jax, name))(1e-3), grads)

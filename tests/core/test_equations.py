@@ -57,6 +57,7 @@ CASES = [
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-6), (np.float64, 1e-12)])
 @pytest.mark.parametrize(("make", "expected", "options"), CASES)
+@pytest.mark.sweep(3)
 def test_matches_the_reference(make, expected, options, dtype, tolerance):
     grads = noisy(200, scales=(1e-7, 1e2), dtype=dtype)
     with jax.enable_x64(dtype == np.float64):

@@ -46,6 +46,7 @@ def test_vmap_over_hyperparameters():
 
 
 @pytest.mark.parametrize("state_format", FORMATS)
+@pytest.mark.sweep(3)
 def test_vmap_gives_each_run_the_bits_it_has_alone(state_format):
     grads = jnp.asarray(noisy(6, 2048), jnp.bfloat16).reshape(2, 3, -1)
     tx = adam_jax.adam(0.5, state_format=state_format)
@@ -66,6 +67,7 @@ def test_derivatives_by_hyperparameters(point, x64):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sweep(3)
 def test_lowers_for_every_platform(name):
     tx = OPTIMIZERS[name](0.1)
     params = [jnp.ones((8, 128), dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16)]
@@ -76,6 +78,7 @@ def test_lowers_for_every_platform(name):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("name", [*OPTIMIZERS, *CHAINS])
+@pytest.mark.sweep(5)
 def test_a_donated_step_has_no_temporary_as_large_as_a_weight(name, dtype):
     params = jax.ShapeDtypeStruct((256, 512), dtype)
     assert temporary_bytes({**OPTIMIZERS, **CHAINS}[name](0.1), params) < params.size // 8

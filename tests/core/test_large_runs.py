@@ -25,6 +25,7 @@ def started(tx, dtype, weights=START):
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("rate", [1e-6, 1e-3, 0.5])  # The last two take weights across zero.
 @pytest.mark.parametrize("library", [adam_jax, optax])
+@pytest.mark.sweep(5)
 def test_32_master_bits_follow_a_float32_run(library, rate, dtype):
     grads = jnp.asarray(noisy(30, 2048), dtype)
     inner = library.adamw(rate, weight_decay=0.1)

@@ -12,6 +12,7 @@ from tests.helpers import OPTIMIZERS, step, types
 pytestmark = pytest.mark.parametrize("name", OPTIMIZERS)
 
 
+@pytest.mark.sweep(3)
 def test_integers_and_bools_are_left_alone(name):
     params = {"w": jnp.ones(2), "n": jnp.int32([100, 2**24 + 1]), "flag": jnp.array(True)}
     tx = OPTIMIZERS[name](0.5)
@@ -24,6 +25,7 @@ def test_integers_and_bools_are_left_alone(name):
 
 
 @pytest.mark.parametrize("frozen", [None, {"a": None, "b": None}])
+@pytest.mark.sweep(3)
 def test_none_freezes_weights_and_keeps_their_state(name, frozen):
     params = {"live": jnp.ones(2), "cold": {"a": jnp.ones(3), "b": jnp.ones(())}}
     tx = OPTIMIZERS[name](0.1)

@@ -58,6 +58,7 @@ def test_bfloat16_moments_do_not_stick(name):
 
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "centered"])
+@pytest.mark.sweep(3)
 def test_small_steps_add_up(name, dtype):
     tx = OPTIMIZERS[name](1e-4 if name == "momentum" or dtype == jnp.float16 else 1e-3)
     expected = mean(run(tx, ones(100, dtype="f"), ones(dtype="f"))[1])

@@ -62,6 +62,7 @@ def run_on(series, tx):
 
 
 @pytest.mark.parametrize(("name", "options", "dtype"), in_each_dtype(CASES))
+@pytest.mark.sweep(3)
 def test_each_step_matches(name, options, dtype):
     options = options if name in STAGES else {"learning_rate": RATE, **options}
     series = noisy(30, 9, dtype=dtype)

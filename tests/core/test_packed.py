@@ -32,6 +32,7 @@ def both(name, state_format, grads, **options):
 @pytest.mark.parametrize("mean", [0.0, 1.0])
 @pytest.mark.parametrize("b2", [0.9, 0.999, 0.9999])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep(5)
 def test_error_is_small_and_is_not_a_bias(state_format, name, b2, mean):
     actual, expected = both(name, state_format, noisy(3000, 1024, (1e-6, 10), mean), b2=b2)
     assert relative_error(actual[-10:], expected[-10:]) < TOLERANCE[state_format]
@@ -55,6 +56,7 @@ def patterns(steps=2000, size=256):
 
 @pytest.mark.parametrize("b2", [0.9, 0.999, 0.9999])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep(5)
 def test_awkward_gradients_move_weights_as_far_as_they_should(state_format, name, b2):
     series = patterns()
     actual, expected = both(name, state_format, np.stack(list(series.values()), 1), b2=b2)
@@ -85,6 +87,7 @@ def test_a_weight_comes_to_rest(state_format, name, b2):
 
 
 @pytest.mark.parametrize(("b1", "b2"), [(0.9, 0.999), (0.9, 0.9999), (0.0, 0.9999), (0.99, 0.999)])
+@pytest.mark.sweep(3)
 def test_early_steps_and_lone_gradients_have_their_full_size(state_format, b1, b2):
     late = np.arange(20_001)[:, None] == 20_000
     for grads in (np.ones((30, 1)), late):
@@ -131,6 +134,7 @@ def _in_checkpointed_steps(tx, g):
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, lambda f: jax.grad(jax.jit(f))])
 @pytest.mark.parametrize("two_steps", [_in_a_loop, _in_a_scan, _in_checkpointed_steps])
+@pytest.mark.sweep(5)
 def test_differentiating_across_steps_raises(state_format, two_steps, derivative):
     tx = adam_jax.adam(0.1, state_format=state_format)
     with pytest.raises(TypeError, match="across steps through packed"):

@@ -58,6 +58,7 @@ def assert_agrees(loss, table=WEIGHTS, *args, by_rows=True, wrap=lambda f: f, **
 
 @pytest.mark.parametrize("mode", ["clip", "fill", "promise_in_bounds"])
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "uint32", "int64", "uint64"])
+@pytest.mark.sweep(5)
 def test_every_type_of_index_in_every_mode(dtype, mode, x64):
     limits = np.iinfo(dtype)
     ids = [3, 100, 3, 5000, 60_000, 70_000, 2**32 + 3, -1, -7, limits.min, limits.max]
@@ -167,6 +168,7 @@ DENSE = {
 
 
 @pytest.mark.parametrize("name", BY_ROWS)
+@pytest.mark.sweep(5)
 def test_losses_that_only_look_up_rows(name):
     assert_agrees(BY_ROWS[name], wrap=jax.jit)
 
@@ -332,6 +334,7 @@ LAYOUTS = pytest.mark.parametrize(
 
 @LAYOUTS
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sweep(3)
 def test_sharded_under_jit(kind, layout, batch):
     def loss(table, ids):
         if kind == AxisType.Auto:

@@ -69,6 +69,7 @@ ADAMW = functools.partial(adam_jax.adamw, 0.01, weight_decay=0.1)
         (optax.partition({1: ADAMW(), 2: adam_jax.lamb(0.1)}, {"table": 1, "dense": 2}), "f", 1e-5),
     ],
 )
+@pytest.mark.sweep(2)
 def test_lazy_adam(tx, dtype, tolerance):
     start = jnp.asarray(TABLE, dtype)
     table = train(tx, start)[0]["table"]
@@ -79,6 +80,7 @@ def test_lazy_adam(tx, dtype, tolerance):
 
 
 @pytest.mark.parametrize("name", [*OPTIMIZERS, "a user's"])
+@pytest.mark.sweep(5)
 def test_all_rows_in_any_order_give_the_dense_step(name):
     users = adam_jax.chain(QuasiHyperbolic(0.9, 0.999, 0.7), adam_jax.scale_by_learning_rate(0.01))
     tx, table = OPTIMIZERS[name](0.01) if name in OPTIMIZERS else users, jnp.bfloat16(TABLE)

@@ -31,6 +31,7 @@ CHAINS = {
     ids=str,
 )
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.sweep(5)
 def test_a_bad_step_changes_nothing_but_the_count(name, options, either_arithmetic):
     tx = adam_jax.chain(*CHAINS[name](), **options, skip_nonfinite=True)
     advance, series = jax.jit(functools.partial(step, tx)), noisy(4, 256)

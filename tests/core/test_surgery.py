@@ -113,6 +113,7 @@ class TestEveryFormat:
         assert relative_error(m["embed"], reference.average(g, 0.9)[-1]) < tolerance
         assert relative_error(v["embed"], reference.average(g**2, 0.999)[-1]) < tolerance
 
+    @pytest.mark.sweep(3)
     def test_a_changed_model(self, trained):
         tx, params, state = trained
         like = tx.init({"embed": jnp.ones((9, 4), jnp.bfloat16), "new": jnp.ones(2, jnp.bfloat16)})

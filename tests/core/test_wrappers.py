@@ -57,6 +57,7 @@ WRAPPERS = {
     ("own", "of_chain", "size"),
     [("auto", "8bit", 2), ("float32", "8bit", 8), ("8bit", "float32", 2), ("auto", "auto", 4)],
 )
+@pytest.mark.sweep(5)
 def test_a_format_reaches_into_any_wrapper_unless_the_part_has_its_own(
     wrapper, own, of_chain, size
 ):

@@ -107,6 +107,7 @@ DECAY, ADAM = adam_jax.add_decayed_weights(0.1), adam_jax.adam(0.1)
         adam_jax.chain(optax.apply_if_finite(optax.chain(DECAY, ADAM), 3)),
     ],
 )
+@pytest.mark.sweep(3)
 def test_none_freezes_a_leaf_through_every_stage(tx, transform):
     advance = transform(lambda *arguments: step(tx, *arguments))
     params, before = advance(PARAMS, tx.init(PARAMS), PARAMS)

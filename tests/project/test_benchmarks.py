@@ -12,6 +12,7 @@ from benchmarks import contenders, precision, recipes, rows, speed, whole_step
 from benchmarks.llama import Llama
 
 
+@pytest.mark.slow
 def test_speed_benchmark(tmp_path, monkeypatch):
     monkeypatch.setattr(
         sys, "argv", ["speed", "--only", "^tiny .* adamw", "--rounds", "3", "--out", str(tmp_path)]
@@ -48,6 +49,7 @@ def test_rows_benchmark(monkeypatch, capsys):
     assert capsys.readouterr().out.count("| Zipf | adam_jax") == 5
 
 
+@pytest.mark.slow
 def test_whole_step_benchmark(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["whole_step", "--only", "float32 auto 128", "--rounds", "1"])
     monkeypatch.setattr(whole_step, "LLAMA_76M", Llama(2, 8, 16, 2, 16))

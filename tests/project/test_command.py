@@ -75,6 +75,7 @@ def test_without_the_extra():
     assert result.stderr.endswith("pip install 'adam-jax[paper]'\n")
 
 
+@pytest.mark.slow
 def test_installs_from_git_and_trains_outside_the_checkout(tmp_path):
     def call(*command, **options):
         return subprocess.run(command, check=True, capture_output=True, text=True, **options)

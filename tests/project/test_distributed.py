@@ -8,6 +8,7 @@ import numpy as np
 from tests.project import two_processes
 
 
+@pytest.mark.slow
 def test_train_in_two_processes_and_resume_on_other_devices(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])

@@ -60,6 +60,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     "recipe",
     re.findall(r"(?m)^\| `\w+\(lr.*?` \| `(.*?)`", (ROOT / "docs/migrating.md").read_text("utf-8")),
 )
+@pytest.mark.sweep(3)
 def test_recipes_for_other_frameworks(recipe):
     values = {"optax": optax, "lr": 1e-4, "λ": 0.1, "γ": 0.5, "c": False, "n": True}
     assert_bfloat16_follows_float32(eval(recipe, vars(adam_jax) | values), jnp.ones(4096))

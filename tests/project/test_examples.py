@@ -38,6 +38,7 @@ def arguments(tmp_path):
     return f"--model {tmp_path} --text {tmp_path}/text --out {tmp_path}/out {options}".split()
 
 
+@pytest.mark.slow
 def test_finetuning_learns_and_resumes_where_it_stopped(arguments, tmp_path, monkeypatch):
     arguments += ["--state-format", "8bit", "--master-bits", "24"]
     monkeypatch.setattr(finetune_gpt2, "make_steps", compiled_once(finetune_gpt2.make_steps))
@@ -77,6 +78,7 @@ def test_a_text_that_cannot_be_used(arguments, tmp_path, text, message):
         finetune_gpt2.main(arguments)
 
 
+@pytest.mark.slow
 def test_word2vec(tmp_path, capsys):
     word2vec.main(["--data-dir", str(write_imdb(tmp_path)), "--steps", "40", "--rates", "0.03"])
     losses = re.findall(r": loss ([\d.]+)", capsys.readouterr().out)
