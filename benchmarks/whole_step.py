@@ -1,7 +1,6 @@
 """Times a whole training step by `step_in_backward` beside the usual one, on a stacked model."""
 
 import argparse
-import itertools
 import re
 
 import jax
@@ -13,8 +12,12 @@ from benchmarks import recipes
 from benchmarks.llama import LLAMA_76M, Llama
 from benchmarks.speed import seconds_per_call
 
-BATCHES = [(1, 128), (8, 128)]
-SET_UPS = [("float32", "auto"), ("bfloat16", "auto"), ("bfloat16", "8bit")]
+# The weights' dtype, the state's format and the batch. A CPU multiplies bfloat16 matrices slowly.
+CASES = [
+    ("float32", "auto", (1, 128)),
+    ("float32", "auto", (8, 128)),
+    ("bfloat16", "8bit", (1, 128)),
+]
 
 
 def usual_step(loss, tx):
@@ -62,12 +65,12 @@ def measure(model: Llama, dtype: str, state_format: str, batch: tuple[int, int],
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help='a regex on names like "bfloat16 8bit 1024"')
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help='a regex on names like "float32 auto 1024"')
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {LLAMA_76M.size:,} parameters")
     print("| Weights, state and tokens | Step | ms | × the usual time | Temporary bytes each |")
-    for (dtype, state_format), batch in itertools.product(SET_UPS, BATCHES):
+    for dtype, state_format, batch in CASES:
         if re.search(options.only, case := f"{dtype} {state_format} {np.prod(batch)}"):
             for name, seconds, ratio, temporary in measure(
                 LLAMA_76M, dtype, state_format, batch, options.rounds
