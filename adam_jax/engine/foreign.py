@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -48,6 +49,8 @@ class Foreign:
         rows: optax.Params | None,
     ) -> tuple[optax.Updates, optax.OptState]:
         """`params` are already wide, and `noise` gives the noise for each array of the state."""
+        # With a state that was restored as NumPy arrays, an eager step would have other bits.
+        state = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, state)
         updates, fetched = widen(updates), placement.fetched(state)
         loaded = self._loaded(fetched, updates if params is None else params, rows is not None)
         extra_args = extra_args if rows is None else {**extra_args, "rows": rows}

@@ -22,6 +22,7 @@ from tests.helpers import (
     noisy,
     relative_error,
     run,
+    step,
     types,
 )
 
@@ -227,3 +228,16 @@ def test_saved_checkpoints_keep_their_meaning(name):
             np.median(abs(actual["w"] / exact["w"] - 1))
             < {"16bit": 0.01, "8bit": 0.2}[state_format]
         )
+
+
+def test_an_eager_run_has_the_same_bits_from_a_state_of_numpy_arrays():
+    inner = adam_jax.lamb(optax.linear_schedule(0.1, 0.01, 15), state_format="16bit")
+    tx = adam_jax.chain(optax.conditionally_mask(inner, lambda step: step > 0))
+    _, params, state = run(tx, halves()[0])
+
+    def resumed(params, state):
+        for g in GRADS["w"][10:12]:
+            params, state = step(tx, params, state, {"w": g})
+        return params, state
+
+    chex.assert_trees_all_equal(resumed(params, jax.device_get(state)), resumed(params, state))
