@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from adam_jax import replay
@@ -79,9 +80,14 @@ def _finished_before_writing(
 
 
 def _put(index: Array, buffer: Array, layer: Array, axis: int) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(
+    buffer = jax.lax.dynamic_update_slice_in_dim(
         buffer, layer, index * layer.shape[axis], axis, allow_negative_indices=False
     )
+    if is_on_host(buffer):
+        return buffer
+    # Left to choose, a GPU may transpose a whole stack for the loop, which takes a copy of it.
+    by_rows = functools.partial(with_layout_constraint, layouts=Layout(tuple(range(buffer.ndim))))
+    return jax.lax.platform_dependent(buffer, cuda=by_rows, default=lambda buffer: buffer)
 
 
 def _zeros(var: Var) -> Array:

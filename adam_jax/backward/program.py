@@ -17,9 +17,7 @@ from adam_jax.replay import Atom, shape_of, type_of, variables
 
 class Weight(NamedTuple):
     path: KeyPath
-    measured: (
-        Atom  # The gradient that gives the norm. Without clipping, it is also the applied one.
-    )
+    measured: Atom  # The gradient that gives the norm. Unclipped, it is also the applied one.
     applied: Atom
 
     @property
@@ -100,9 +98,8 @@ def _check_nothing_is_whole(
     # What a gradient is made from stands for it, and so does what is made from either.
     for equation in reversed(loop.inside):
         for gradient in [origins[var] for var in equation.outvars if var in origins]:
-            origins = (
-                dict.fromkeys(loop.axes.keys() & variables(equation.invars), gradient) | origins
-            )
+            layered = loop.axes.keys() & variables(equation.invars)
+            origins = dict.fromkeys(layered, gradient) | origins
     for equation in loop.inside:
         for gradient in [origins[var] for var in variables(equation.invars) if var in origins]:
             origins = dict.fromkeys(equation.outvars, gradient) | origins
