@@ -40,6 +40,7 @@ def chain(
             `"auto"` follows Optax, except that float16 weights get float32 state. `"float32"`
             never goes below that. `"16bit"` stores every parameter-shaped array in 16 bits.
             `"8bit"` applies to our stages, in any wrapper, and is `"16bit"` for Optax's own state.
+            `"4bit"` is for `factored_adamw`.
         master_bits: Keep the bits below each 16-bit weight in the state, for a master weight of
             24 or 32 bits. Updates are then float32, so add them with `optax.apply_updates`.
         offload: Keep the state in the host's memory. Our stages fetch it leaf by leaf.

@@ -16,6 +16,7 @@ from adam_jax.hyperparameters import Decay, Number
 from adam_jax.stages.adam import Belief, MaxMoments, Moments, Rectified
 from adam_jax.stages.base import Stage
 from adam_jax.stages.correction import correction_for
+from adam_jax.stages.factored import FactoredMoments
 from adam_jax.stages.momentum import Lion, Momentum, NoMomentum
 from adam_jax.stages.norms import InfinityNorm, LpNorm
 from adam_jax.stages.rms import RootMeanSquare, StandardDeviation
@@ -114,6 +115,48 @@ def adamw(
     )
     decay = StagePart.of(WeightDecay(weight_decay), mask=mask)
     return _corrected_optimizer(moments, decay, rate=learning_rate, round_updates=round_updates)
+
+
+@printable
+def factored_adamw(
+    learning_rate: ScalarOrSchedule,
+    b1: Number = 0.9,
+    b2: Number = 0.999,
+    eps: Number = 1e-8,
+    *,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    mask: Mask = None,
+    factored: bool = True,
+    state_format: StateFormat = "auto",
+    round_updates: bool = True,
+) -> Transformation:
+    """A relative of AdamW with one byte of state for each parameter, or half a byte.
+
+        v_row = b2·v_row + (1 − b2)·mean(g², along each row)
+        v_col = b2·v_col + (1 − b2)·mean(g², along each column)
+        v = v_row·v_col / mean(v_row)
+        n = clip(g / (√(v/c2) + eps), ±√(c2 / (1 − b2)))
+        m = b1·m + (1 − b1)·n
+        update = −learning_rate · (m/c1 + weight_decay·θ)
+
+    v is Adafactor's (Shazeer and Stern, 2018), and the order LaProp's (Ziyin et al., 2020). The
+    clip is the most that n could be with a whole v. m is then stored within ±4, or ±1 in `"4bit"`.
+
+    The matrix is a leaf's last two axes, if both are 128 or longer. Otherwise a leaf with three
+    axes or more has v = v_row if its last is 64 or longer, and any other keeps Adam's whole v. The
+    arguments are those of `adamw`, but for these.
+
+    Args:
+        factored: If false, every leaf keeps a whole v.
+        state_format: How m is stored: `"8bit"`, which `"auto"` also gives, `"4bit"`, `"16bit"` or
+            `"float32"`. v is always float32 or wider.
+    """
+    if not isinstance(factored, bool):
+        raise TypeError("factored must be True or False. To choose by leaf, use optax.partition.")
+    moments = StagePart.of(FactoredMoments(b1, b2, eps, factored), state_format)
+    decay = StagePart.of(WeightDecay(weight_decay), mask=mask)
+    stages = moments, decay, learning_rate_stage(learning_rate)
+    return from_stages(*stages, writer=rounding_if(round_updates))
 
 
 def _with_nesterov(

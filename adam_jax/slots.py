@@ -1,4 +1,4 @@
-"""The kinds of state that a stage can declare. Each is one array for every parameter."""
+"""The kinds of state that a stage can declare. Each is one array for every leaf."""
 
 import dataclasses
 from typing import ClassVar
@@ -56,3 +56,14 @@ class Norm(Size):
     """A fading norm of past gradients. It takes the `decay` and `bounds` of `MeanSquare`."""
 
     power = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounded(Slot):
+    """A moving average of values whose size is about 1, which fixed point can hold."""
+
+    decay: str
+
+
+class Pooled(MeanSquare):
+    """A mean square that elements may share. The stage says which leaves have it, in what shape."""

@@ -35,17 +35,17 @@ def children(node: optax.Params) -> tuple[list[optax.Params], PyTreeDef]:
     return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
 
 
-def _is_box(node: object) -> bool:
+def is_box(node: object) -> bool:
     """Whether this is one of Linen's metadata boxes or an NNX Variable."""
     return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
 
 
 def _content(node: optax.Params) -> optax.Params:
-    return _content(children(node)[0][0]) if _is_box(node) else node
+    return _content(children(node)[0][0]) if is_box(node) else node
 
 
 def unboxed(tree: optax.Params) -> optax.Params:
-    return jax.tree.map(_content, tree, is_leaf=_is_box)
+    return jax.tree.map(_content, tree, is_leaf=is_box)
 
 
 def at_leaves(like: optax.Params, tree: optax.Params) -> list[Array | None]:
@@ -169,6 +169,10 @@ class Lineup:
             if shape is not None and getattr(part, "shape", None) != shape:
                 raise self._mismatch(tree, name, "their containers differ")
         return parts
+
+    def where_present(self, tree: optax.Params) -> list[optax.Params]:
+        """`column`, for a tree with shapes of its own. A place that it leaves out has None."""
+        return at_leaves(self.tree([0] * len(self.paths)), tree)
 
     def _mismatch(self, tree: optax.Params, name: str, otherwise: str) -> ValueError:
         def described(shapes: Iterable[tuple[KeyPath, Shape | None]]) -> dict[str, str]:

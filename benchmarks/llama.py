@@ -37,8 +37,8 @@ class Llama(NamedTuple):
     def size(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.shapes("float32")))
 
-    def init(self, dtype):
-        return optax.tree.scale(0.02, optax.tree.random_like(jax.random.key(0), self.shapes(dtype)))
+    def init(self, dtype, key):
+        return optax.tree.scale(0.02, optax.tree.random_like(key, self.shapes(dtype)))
 
     def loss(self, params, tokens):
         """`tokens` has one more column than the model reads."""

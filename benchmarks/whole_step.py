@@ -45,7 +45,7 @@ def measure(model: Llama, dtype: str, state_format: str, batch: tuple[int, int],
     tokens = np.random.default_rng(0).integers(model.words, size=(batch[0], batch[1] + 1))
 
     def prepared(tx, step):
-        carry = [params := model.init(dtype), tx.init(params)]
+        carry = [params := model.init(dtype, jax.random.key(0)), tx.init(params)]
         compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carry, tokens).compile()
 
         def call():

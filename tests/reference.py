@@ -101,3 +101,18 @@ def lazy_adam(table, batches, rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0
             step = m[i] / (1 - b1**t) / (np.sqrt(v[i] / (1 - b2**t)) + eps)
             table[i] -= rate * (step + weight_decay * table[i])
     return table
+
+
+def factored_adam(g, axes=None, b1=0.9, b2=0.999, eps=1e-8, limit=4.0):
+    """`axes` are the averaged ones of one gradient, counted from the end."""
+    v, c2 = average(_size(g) ** 2, b2), correction(b2, g)
+    if axes == (-1,):
+        v = v.mean(-1, keepdims=True)
+    elif axes:
+        rows, columns, both = (v.mean(axis, keepdims=True) for axis in (*axes, axes))
+        v = rows * columns / both
+    largest = np.sqrt(c2 / (1 - b2))
+    means = [0.0]
+    for n in np.clip(g / (np.sqrt(v / c2) + eps), -largest, largest):
+        means.append(b1 * np.clip(means[-1], -limit, limit) + (1 - b1) * n)
+    return np.array(means[1:]) / correction(b1, g)

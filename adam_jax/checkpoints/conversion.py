@@ -11,11 +11,12 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from adam_jax.checkpoints import matching
+from adam_jax.checkpoints import factoring, matching
 from adam_jax.checkpoints.entries import Entry, read_both
 from adam_jax.checkpoints.matching import difference
 from adam_jax.storage import placement
 from adam_jax.storage.dtypes import is_complex, is_narrow
+from adam_jax.storage.fixed_point import stored_m
 from adam_jax.storage.formats import MOMENTS_8BIT
 from adam_jax.storage.rounding import HALF, round_moment
 from adam_jax.trees import Names
@@ -49,7 +50,8 @@ def convert_state(
     sources, leaves = read_both(state, like)
     targets = [entry for held in leaves for entry in held]
     paired = matching.pairs(sources, targets)
-    taken = set(paired.values())
+    factored, used = factoring.from_adam(sources, targets, paired)
+    taken = used | set(paired.values())
     unused = [source for source in sources if source.role == "data" and source not in taken]
     chosen = {target: _to_reset(target, reset) for target in targets}
 
@@ -57,15 +59,20 @@ def convert_state(
         """Where the target's value comes from. It is decoded later, as all at once may not fit."""
         if chosen[target] is True:
             return _fresh(target)
+        if target in factored:
+            return factored[target]
         if source := paired.get(target):
             matching.check_same_meaning(source, target)
             return source
         if target.role == "low bits":
             return dataclasses.replace(target, array=_no_low_bits(target, sources))
+        if target.role == "b2":
+            return _fresh(target)
         if target.role == "data":
+            factoring.check_same_means(target, paired)
             matching.check_unambiguous(target, unused)
             return None
-        count = matching.run_step(target, sources, targets, paired)
+        count = matching.run_step(target, sources, targets, paired | factored)
         # It is copied, as a step cannot be given one buffer twice to overwrite.
         return None if count is None else dataclasses.replace(target, array=jnp.array(count))
 
@@ -74,6 +81,8 @@ def convert_state(
         value = _resized(_same_kind(value, target), target, resize)
         if isinstance(chosen[target], bool):
             return value
+        if jnp.broadcast_shapes(shape := jnp.shape(chosen[target]), value.shape) != value.shape:
+            raise ValueError(f"reset gave the shape {shape} for {target.label}, of {value.shape}.")
         return jnp.where(chosen[target], _fresh(target).value().astype(value.dtype), value)
 
     origins = {target: origin(target) for target in targets if target.role != "scale"}
@@ -169,6 +178,8 @@ def _same_kind(value: Array, target: Entry) -> Array:
 
 def _stored(values: list[Array], target: Entry, mu_scale: ArrayLike) -> Array:
     dtype, packed = jax.dtypes.result_type(target.array), target.packed
+    if target.is_fixed_point:
+        return stored_m(values[0], dtype)
     if packed is None or packed.is_unused(target.array):
         value = values[0]
         if value.dtype == dtype:

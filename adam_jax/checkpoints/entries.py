@@ -15,6 +15,7 @@ from jax import Array
 
 from adam_jax.storage import placement
 from adam_jax.storage.dtypes import widen
+from adam_jax.storage.fixed_point import factored_field, loaded_m
 from adam_jax.storage.formats import PACKED, Packed, declared_kind
 from adam_jax.storage.master import Master24State, Master32State
 from adam_jax.trees import Names, names, unboxed
@@ -23,11 +24,12 @@ from adam_jax.trees import Names, names, unboxed
 ACCUMULATED = "inner_opt_state"
 _LABELLED = {"inner_states", "hyperparams_states"}
 _WRAPPED = {ACCUMULATED, "inner_state", "fast_state", "base_optimizer_state", *_LABELLED}
+FACTORED = frozenset({"m", "v", "v_row", "v_col", "v_rate"})
 # Beside these fields alone, a count is one of steps.
-_COUNTED = {"mu", "nu", "nu_max", "ema", "v", "v_row", "v_col", "hyperparams"}
+_COUNTED = {"mu", "nu", "nu_max", "ema", "hyperparams", *FACTORED}
 _LOW_BITS = {*Master24State._fields, *Master32State._fields}
 
-Role: TypeAlias = Literal["data", "steps", "rounding", "low bits", "scale"]
+Role: TypeAlias = Literal["data", "steps", "rounding", "low bits", "scale", "b2"]
 Nesting: TypeAlias = set[tuple[frozenset[str], str]]  # A node's fields, and one that holds a state.
 
 
@@ -54,8 +56,14 @@ class Entry:
     def labels(self) -> Names:
         return tuple(key for key in self.scope if key not in _WRAPPED)
 
+    @property
+    def is_fixed_point(self) -> bool:
+        return self.kind == FACTORED and self.name[0] == "m"
+
     def value(self) -> Array:
         array = placement.fetched(jnp.asarray(self.array))
+        if self.is_fixed_point:
+            return loaded_m(array)
         if self.packed is None or self.packed.is_unused(array):
             return array
         scalars = {"mu_scale": jnp.asarray(self.mu_scale)}
@@ -115,6 +123,8 @@ def _template(state: optax.OptState, field: str, own: set[str], part: Names, sco
     packed = next((PACKED[key] for key in fields if key in PACKED and "mu_scale" in fields), None)
     if packed:
         own = own - {"mu_scale", packed.field} | ({"mu", "nu"} if packed.field in own else set())
+    if m := factored_field(fields):
+        own = {"count", *FACTORED}
     role, kind = _role(field, own, fields, bool(packed)), frozenset(own - {"count"})
     if field == "count" and getattr(state, "counts_steps", False):
         role = "steps"
@@ -123,6 +133,8 @@ def _template(state: optax.OptState, field: str, own: set[str], part: Names, sco
     if packed and field == packed.field:
         (scale,) = jax.tree.leaves(fields["mu_scale"])
         return dataclasses.replace(entry, packed=packed, mu_scale=scale)
+    if field == m:
+        return dataclasses.replace(entry, name=("m",))
     if role == "low bits":
         return dataclasses.replace(entry, kind=frozenset(), declared=None, name=("low_bits",))
     if field == "gradient_step":  # The steps of `MultiSteps` are those of the optimizer inside it.
@@ -145,6 +157,8 @@ def _arrays(tree: optax.Params, template: Entry) -> Iterator[list[Entry]]:
 def _role(field: str, own: set[str], fields: Mapping[str, object], packed: bool) -> Role:
     if packed and field == "mu_scale":
         return "scale"
+    if field == "v_rate" and factored_field(fields):
+        return "b2"
     if list(fields) == [field]:
         if field in ("rounding_count", "rounding_step"):
             return "rounding"

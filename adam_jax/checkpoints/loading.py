@@ -17,7 +17,13 @@ from adam_jax.storage.master import split
 # The states of our optimizers, none of which starts from the weights.
 _WITHOUT_COPIES = {
     *("ScaleByAdamState", "ScaleByAmsgradState", "ScaleByBeliefState", "ScaleByLionState"),
-    *("ScaleByRmsState", "ScaleByRStdDevState", "LpNormState", "TraceState"),
+    *(
+        "ScaleByRmsState",
+        "ScaleByRStdDevState",
+        "LpNormState",
+        "TraceState",
+        "FactoredMomentsState",
+    ),
 }
 
 

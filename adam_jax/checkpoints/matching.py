@@ -106,7 +106,7 @@ def run_step(
     # This layout has a count even if the optimizer has no use for one.
     if any(e.part == target.part and e.packed == VARIANCE_16BIT for e in targets):
         return (nearest or counts)[0].value() if counts else jnp.int32(0)
-    if counts and not (nearest and _are_known_equal([source.value() for source in nearest])):
+    if counts and not (nearest and are_known_equal([source.value() for source in nearest])):
         raise _ambiguous(target, nearest or counts)
     if nearest or rounding:
         return (nearest or rounding)[0].value()
@@ -120,7 +120,7 @@ def _counts_for_arrays(entry: Entry) -> bool:
     return entry.role == "steps" and entry.name == ("count",) and bool(entry.kind - {"hyperparams"})
 
 
-def _are_known_equal(counts: list[Array]) -> bool:
+def are_known_equal(counts: list[Array]) -> bool:
     if len(counts) > 1 and any(isinstance(count, jax.core.Tracer) for count in counts):
         raise difference("A new count needs the run's step, so call convert_state outside jit")
     return all(count == counts[0] for count in counts[1:])

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from adam_jax.slots import Size
+from adam_jax.slots import Pooled, Size
 from adam_jax.stages.base import Context, Stage, Values
 from adam_jax.storage.derivatives import with_derivative_of
-from adam_jax.storage.dtypes import cast, is_complex, is_inexact, widened
-from adam_jax.storage.formats import Arrays, Format, Packed
+from adam_jax.storage.dtypes import Arrays, cast, is_complex, is_inexact, widened
+from adam_jax.storage.fixed_point import FixedPoint
+from adam_jax.storage.formats import Format, Packed
 from adam_jax.storage.noise import Noise
 from adam_jax.storage.writers import Writer
 
@@ -135,20 +136,21 @@ class _Slots:
         proceed: Array | None,
     ) -> None:
         self.bound, self.noise, self.g, self.proceed = bound, noise, g, proceed
-        powers = {n: slot.power for n, slot in bound.stage.slots.items() if isinstance(slot, Size)}
-        self.sizes = list(powers)
+        kinds = bound.stage.slots
+        powers = {name: slot.power for name, slot in kinds.items() if isinstance(slot, Size)}
+        self.sizes = [name for name in powers if not isinstance(kinds[name], Pooled)]
         self.old = self._widened(bound.format.load(stored, bound.old_scalars))
         self.stored = dict(stored)
         self.kept: Arrays = {}
-        if powers:
-            self.input = _limited(g, max(powers.values()), bound.format)
-        else:
-            self.input = g + _nan_unless_finite(g) if stored else g
+        self.input = _limited(g, max(powers.values()), bound.format) if powers else g
+        if stored and not self.sizes:  # Otherwise `keep` adds this to the sizes.
+            self.input += _nan_unless_finite(g)
 
     def keep(self, **values: Array) -> Values:
         storage, scalars = self.bound.format, self.bound.new_scalars
         for name, value in values.items():
-            if name in self.kept or name not in self.old or jnp.shape(value) != self.g.shape:
+            is_new = name in self.old and name not in self.kept
+            if not is_new or jnp.shape(value) != self.old[name].shape:
                 raise self._misuse()
         exact = self._widened(values)
         for name in filter(exact.__contains__, self.sizes):
@@ -162,6 +164,7 @@ class _Slots:
             if exact.keys() != self.old.keys():  # One word holds both slots, so it waits for both.
                 self.kept = exact
                 return Values(**exact)
+        if isinstance(storage, Packed | FixedPoint):
             words = storage.store(exact, self.stored, scalars, self.noise)
             arrays = self._unless_skipped(words, self.stored)
         else:  # Rounding leaves an old value as it is.

@@ -11,15 +11,11 @@ from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
 from adam_jax.features.masks import Flags, Mask, flags_of
-from adam_jax.stages.base import Stage, checked_blank_state, on_schedule, scheduled
-from adam_jax.storage.formats import (
-    CONVERT_HINT,
-    Format,
-    StateFormat,
-    choose_format,
-    declared_kind,
-)
-from adam_jax.trees import with_fields
+from adam_jax.slots import Pooled
+from adam_jax.stages.base import Stage, on_schedule, scheduled
+from adam_jax.storage.dtypes import Arrays
+from adam_jax.storage.formats import CONVERT_HINT, Format, StateFormat, choose_format, declared_kind
+from adam_jax.trees import Lineup, with_fields
 
 _STATIC = {"static": True}
 
@@ -57,7 +53,7 @@ class StagePart:
 
     def blank_state(self) -> optax.OptState:
         """The first state, with None for each tree of arrays."""
-        state = self.format.blank(checked_blank_state(self.stage))
+        state = self.format.blank(self.stage)
         return state if self.mask is None else optax.MaskedState(state)
 
     def arrays(self, state: optax.OptState) -> dict[str, optax.Params]:
@@ -69,6 +65,31 @@ class StagePart:
                 f"{type(state).__name__}. Is it of another state_format? {CONVERT_HINT}"
             )
         return {name: getattr(state, name) for name in fields}
+
+    def is_pooled(self, field: str) -> bool:
+        return isinstance(self.stage.slots.get(field), Pooled)
+
+    def by_leaf(self, state: optax.OptState, lineup: Lineup) -> list[Arrays]:
+        """The arrays that the state holds for each place."""
+        leaves: list[Arrays] = [{} for _ in lineup.paths]
+        for field, tree in self.arrays(state).items():
+            pooled = self.is_pooled(field)
+            column = lineup.where_present(tree) if pooled else lineup.column(tree, "the state")
+            for arrays, array in zip(leaves, column, strict=True):
+                if array is not None or not pooled:
+                    arrays[field] = array
+        return leaves
+
+    def with_leaves(
+        self, state: optax.OptState, leaves: list[Arrays], lineup: Lineup
+    ) -> optax.OptState:
+        """The inverse of `by_leaf`."""
+
+        def filled(field: str, old: optax.Params) -> optax.Params:
+            structure = jax.tree.structure(old) if self.is_pooled(field) else lineup.structure
+            return jax.tree.unflatten(structure, [x[field] for x in leaves if field in x])
+
+        return with_fields(state, {f: filled(f, old) for f, old in self.arrays(state).items()})
 
     def count(self, state: optax.OptState) -> Array | None:
         """Besides its slots and its format's scalars, a state holds a count or nothing."""

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import KeyPath, keystr
@@ -15,9 +16,10 @@ from adam_jax.engine.pipeline import Pipeline, States
 from adam_jax.engine.stage_part import StagePart
 from adam_jax.features.masks import flags_of
 from adam_jax.features.skipping import SkipState
+from adam_jax.stages.factored import mean_to
 from adam_jax.storage import placement
-from adam_jax.storage.dtypes import is_inexact
-from adam_jax.storage.formats import Arrays, Format
+from adam_jax.storage.dtypes import Arrays, is_inexact
+from adam_jax.storage.formats import Format
 
 
 def initial_state(pipeline: Pipeline, params: optax.Params, inner: bool) -> optax.OptState:
@@ -54,10 +56,15 @@ def _first_state(part: StagePart, params: optax.Params, offload: bool) -> optax.
         except TypeError as error:
             raise TypeError(f"params{keystr(path)}: {error}") from None
 
-    fields = {
-        field: jax.tree.map_with_path(functools.partial(first_array, field), params)
-        for field in part.format.fields
-    }
+    def first_tree(field: str) -> optax.Params:
+        if not part.is_pooled(field):
+            return jax.tree.map_with_path(functools.partial(first_array, field), params)
+        if layouts.is_placeholder(params):  # `map_params` must not take these for parameters.
+            return jnp.zeros([])
+        pooled = functools.partial(_first_pooled, part, field, offload)
+        return jax.tree.map(pooled, params, is_leaf=trees.is_box)
+
+    fields = {field: first_tree(field) for field in part.format.fields}
     return trees.with_fields(state, fields)
 
 
@@ -72,3 +79,22 @@ def _first_array(
         values = storage.store(values, like, scalars, None)
     value = values.get(field, like[field]).astype(like[field].dtype)
     return placement.state_for(weight, value, offload)
+
+
+def _first_pooled(part: StagePart, field: str, offload: bool, node: optax.Params) -> optax.Params:
+    """Only an array of the weight's shape stays in Flax's box, whose names are for that shape."""
+    weight = next(iter(jax.tree.leaves(node)), None)
+    if weight is None or not is_inexact(weight.dtype):
+        return optax.MaskedNode()
+    shape = part.stage._pooled_shapes(weight.shape).get(field)
+    if shape is None:
+        return optax.MaskedNode()
+    zeros = _pooled_zeros(weight, shape, part.format.dtype(field, weight.dtype), offload)
+    return jax.tree.map(lambda _: zeros, node) if shape == weight.shape else zeros
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _pooled_zeros(weight: Array, shape: trees.Shape, dtype: np.dtype, offload: bool) -> Array:
+    pooled = mean_to(shape, placement.fetched(weight))  # Only its sharding is used.
+    on_host = offload or placement.is_on_host(weight)
+    return placement.state_for(pooled, jnp.zeros([], dtype), on_host)

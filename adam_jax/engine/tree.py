@@ -25,7 +25,7 @@ from adam_jax.features import frozen, masks, offload, rows
 from adam_jax.stages.base import at_step
 from adam_jax.storage import placement
 from adam_jax.storage.dtypes import is_complex
-from adam_jax.storage.formats import CONVERT_HINT, Arrays
+from adam_jax.storage.formats import CONVERT_HINT
 from adam_jax.storage.noise import Clock
 from adam_jax.storage.writers import Writer
 from adam_jax.trees import Lineup, with_fields
@@ -82,13 +82,14 @@ def update_tree(
         results.append(kernel(stages, run.writer, leaf))
         on_host = offload.host_arrays(results[-1]) or on_host
 
-    def filled(state: optax.OptState, column: list[Arrays]) -> optax.OptState:
-        names = column[0] if column else ()
-        return with_fields(state, {name: lineup.tree(x[name] for x in column) for name in names})
-
-    new_states = [filled(new, [r.stored[i] for r in results]) for i, new in enumerate(advanced)]
-    if run.writer.final:
-        writer_state = filled(writer_state, [result.writer_state for result in results])
+    new_states = [
+        part.with_leaves(state, [result.stored[i] for result in results], lineup)
+        for i, (part, state) in enumerate(zip(run.parts, advanced, strict=True))
+    ]
+    if run.writer.final and results:
+        own = [result.writer_state for result in results]
+        fields = {field: lineup.tree(arrays[field] for arrays in own) for field in own[0]}
+        writer_state = with_fields(writer_state, fields)
     return lineup.updates(result.update for result in results), new_states, writer_state
 
 
@@ -129,13 +130,10 @@ def _lined_up(
     leaf_rows = shared.rows if alike else [None] * len(flat)
 
     lineup = Lineup(updates, list(map(rows.weight_shape, flat, leaf_rows)), like)
-    stored = [{f: lineup.column(x, "the state") for f, x in fields.items()} for fields in trees]
+    stored = [part.by_leaf(state, lineup) for part, state in zip(run.parts, states, strict=True)]
     of_writer = run.writer.columns(writer_state, lineup)
     params = shared.params
     weights = [None] * len(lineup.grads) if params is None else lineup.column(params, "params")
-
-    def at(place: int, columns: dict[str, list[Array]]) -> Arrays:
-        return {field: column[place] for field, column in columns.items()}
 
     inputs = zip(lineup.grads, lineup.beside_gradients(grads), weights, strict=True)
     leaves = [
@@ -143,8 +141,8 @@ def _lined_up(
             update,
             gradient,
             weight,
-            tuple(at(i, x) for x in stored),
-            at(i, of_writer),
+            tuple(arrays[i] for arrays in stored),
+            {field: column[i] for field, column in of_writer.items()},
             proceed=shared.proceed,
         )
         for i, (update, gradient, weight) in enumerate(inputs)

@@ -10,8 +10,7 @@ import optax
 from jax import Array
 
 from adam_jax.storage import placement
-from adam_jax.storage.dtypes import is_narrow, widen, widened
-from adam_jax.storage.formats import Arrays
+from adam_jax.storage.dtypes import Arrays, is_narrow, widen, widened
 from adam_jax.storage.master import MASTER_STATES, Master24State, Master32State, join, split
 from adam_jax.storage.noise import Draws
 from adam_jax.storage.writers import Stochastic

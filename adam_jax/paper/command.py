@@ -58,7 +58,11 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--epochs", type=between(1, 10_000), help="default: 40 for digits, otherwise 2"
     )
-    train.add_argument("--state-format", choices=get_args(StateFormat), default="auto")
+    train.add_argument(
+        "--state-format",
+        choices=[name for name in get_args(StateFormat) if name != "4bit"],
+        default="auto",
+    )
     train.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),

@@ -16,6 +16,7 @@ from jax import Array
 
 from adam_jax.hyperparameters import Allowed, Decay, Number
 from adam_jax.slots import Mean, Size, Slot
+from adam_jax.trees import Shape
 
 Values: TypeAlias = SimpleNamespace  # One leaf's slots, as attributes.
 NO_STEPS = typing.cast(Array, np.int32(0))  # In NumPy, so that an import touches no device.
@@ -91,6 +92,10 @@ class Stage:
     def between(self, earlier: Sequence["Stage | None"], later: Sequence["Stage | None"]) -> Self:
         """The stage as it will run among these parts of a `chain`. Optax's parts are None."""
         return self
+
+    def _pooled_shapes(self, shape: Shape) -> dict[str, Shape]:
+        """The `Pooled` slots that a leaf of this shape has, and their shapes."""
+        return {}
 
     if TYPE_CHECKING:
 

@@ -1,11 +1,11 @@
-"""Both moments of a weight in one integer. These layouts are in users' checkpoints."""
+"""The moments of a weight in one integer. These layouts are in users' checkpoints."""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from adam_jax.storage.dtypes import bits_of, from_bits
 from adam_jax.storage.rounding import drop_bits, leading_bits, scramble
@@ -80,3 +80,27 @@ def decode_8bit(word: jax.Array, power: int) -> Pair:
     nu = (level << (13 + power)) + _bits_of_two_to(_LOWEST_SCALE * power)
     # As bits, because a NaN constant would trip jax_debug_nans.
     return mu, from_bits(jnp.where(level == _NAN_LEVEL << 5, 0x7FC00000, nu))
+
+
+def fixed_point_limit(dtype: DTypeLike) -> float:
+    """A steady gradient takes m to 1, and the first one of a rare row to 3.2 at the defaults."""
+    return 1.0 if dtype == jnp.int4 else 4.0
+
+
+def _unit(dtype: DTypeLike) -> float:
+    """The integer ±k stands for ±k² of these, so levels are close near 0, where most values are."""
+    return fixed_point_limit(dtype) / jnp.iinfo(dtype).max ** 2
+
+
+def encode_fixed_point(x: jax.Array, dtype: DTypeLike, noise: ArrayLike) -> jax.Array:
+    square = jnp.minimum(abs(x) * (1 / _unit(dtype)), float(jnp.iinfo(dtype).max ** 2))
+    below = jnp.floor(jnp.sqrt(square))
+    # Evenly spread noise would cut short the tail of a fading value.
+    uniform = from_bits(scramble(noise) >> 9 | _bits_of_two_to(0)) - 1
+    rounds_up = uniform * (2 * below + 1) < square - below * below
+    return jnp.copysign(jnp.where(rounds_up, below + 1, below), x).astype(dtype)
+
+
+def decode_fixed_point(code: jax.Array) -> jax.Array:
+    k = code.astype(jnp.float32)
+    return k * abs(k) * _unit(code.dtype)

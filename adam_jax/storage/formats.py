@@ -13,22 +13,27 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from adam_jax.slots import Mean, MeanSquare, Size, Slot
-from adam_jax.stages.base import NO_STEPS, Stage
+from adam_jax.slots import Bounded, Mean, MeanSquare, Size, Slot
+from adam_jax.stages.base import NO_STEPS, Stage, checked_blank_state
 from adam_jax.storage import codecs, derivatives
-from adam_jax.storage.dtypes import cast, is_complex, is_inexact, is_narrow, widened
+from adam_jax.storage.dtypes import Arrays, cast, is_complex, is_inexact, is_narrow, widened
+from adam_jax.storage.fixed_point import (
+    FIXED_POINT,
+    FactoredMomentsState,
+    FixedPoint,
+    factored_field,
+)
 from adam_jax.storage.noise import Noise
 from adam_jax.storage.rounding import HALF, round_moment
 
-StateFormat: TypeAlias = Literal["auto", "float32", "16bit", "8bit"]
-Arrays: TypeAlias = dict[str, Array]
+StateFormat: TypeAlias = Literal["auto", "float32", "16bit", "8bit", "4bit"]
 
 CONVERT_HINT = "Convert it with adam_jax.convert_state(state, like=optimizer.init(params))."
 
 
 def stores_bfloat16(name: StateFormat, weight_dtype: DTypeLike) -> bool:
     """Of the narrow types, only bfloat16 has the range for a squared gradient."""
-    return name in ("16bit", "8bit") or (name == "auto" and weight_dtype == jnp.bfloat16)
+    return name in ("16bit", "8bit", "4bit") or (name == "auto" and weight_dtype == jnp.bfloat16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +50,8 @@ class Separate:
     def fields(self) -> tuple[str, ...]:
         return tuple(name for name, _ in self.slots)
 
-    def blank(self, state: optax.OptState) -> optax.OptState:
-        return state
+    def blank(self, stage: Stage) -> optax.OptState:
+        return checked_blank_state(stage)
 
     def scalars(self, state: optax.OptState) -> Arrays:
         return {}
@@ -113,8 +118,8 @@ class Packed:
     def fields(self) -> tuple[str, ...]:
         return (self.field,)
 
-    def blank(self, state: optax.OptState) -> optax.OptState:
-        unpacked: type = type(state)
+    def blank(self, stage: Stage) -> optax.OptState:
+        unpacked: type = type(checked_blank_state(stage))
         return _declaring(self.state_type, unpacked)(NO_STEPS, None, np.float32(1))
 
     def scalars(self, state: optax.OptState) -> Arrays:
@@ -193,7 +198,7 @@ def _refuse_complex(dtype: np.dtype) -> None:
         )
 
 
-Format: TypeAlias = Separate | Packed
+Format: TypeAlias = Separate | Packed | FixedPoint
 
 
 # Each layout has a field name of its own, so that a checkpoint of another cannot be restored.
@@ -239,6 +244,8 @@ def _unpickled(layout: type, unpacked: type, *fields: optax.Params) -> optax.Opt
 def declared_kind(state: optax.OptState) -> str | None:
     """Which optimizer's state this is by its type, in any format. A dict does not say."""
     fields = getattr(state, "_fields", ())
+    if factored_field(fields):
+        return FactoredMomentsState.__name__
     kind = getattr(state, "unpacked", None) if PACKED.keys() & fields else fields and type(state)
     # Optax has two types for each RMSProp, whose arrays mean the same.
     return kind.__name__.replace("WithCount", "") if kind else None
@@ -285,12 +292,16 @@ def _pair_format(slots: Mapping[str, Slot], name: StateFormat) -> Packed | None:
     return MOMENTS_16BIT if name == "16bit" else None
 
 
+def _is_factored(stage: Stage) -> bool:
+    return any(isinstance(slot, Bounded) for slot in stage.slots.values())
+
+
 def nearest_format(stage: Stage, name: StateFormat) -> StateFormat:
-    """`name`, or "16bit" if that is "8bit" and cannot hold the stage."""
+    """`name`, or the smallest format that can hold the stage if that one cannot."""
     narrowable = any(isinstance(slot, Size) or not slot.precise for slot in stage.slots.values())
-    return (
-        "16bit" if name == "8bit" and narrowable and not _pair_format(stage.slots, name) else name
-    )
+    if name not in ("8bit", "4bit") or not narrowable or _is_factored(stage):
+        return name
+    return "8bit" if _pair_format(stage.slots, "8bit") else "16bit"
 
 
 def choose_format(stage: Stage, name: StateFormat, mean_dtype: DTypeLike | None = None) -> Format:
@@ -301,6 +312,13 @@ def choose_format(stage: Stage, name: StateFormat, mean_dtype: DTypeLike | None 
             raise ValueError(f"state_format={name!r} sets how mu is stored, so leave mu_dtype out.")
         if not is_inexact(mean_dtype):
             raise ValueError(f"Moments need a floating-point dtype, but got {mean_dtype}.")
+    if _is_factored(stage):
+        return FIXED_POINT[name]
+    if name == "4bit" and (nearest := nearest_format(stage, name)) != name:
+        raise ValueError(
+            f'state_format="4bit" is for factored_adamw, and cannot hold the stage '
+            f'{type(stage).__name__}. Give that one state_format="{nearest}".'
+        )
     if nearest_format(stage, name) != name:
         raise ValueError(
             f'state_format="8bit" cannot hold the stage {type(stage).__name__}: it needs just two '

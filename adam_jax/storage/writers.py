@@ -9,8 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from adam_jax.storage.dtypes import cast, is_inexact, is_narrow, widen, widened
-from adam_jax.storage.formats import Arrays
+from adam_jax.storage.dtypes import Arrays, cast, is_inexact, is_narrow, widen, widened
 from adam_jax.storage.noise import Draws, fingerprint
 from adam_jax.storage.rounding import round_to, round_update
 from adam_jax.trees import FROZEN, Lineup

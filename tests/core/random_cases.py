@@ -17,7 +17,7 @@ STEPS = 8
 FROZEN_STEPS = (2, 3)
 NON_FINITE_STEP = 4
 # Large leaves cost no more to compile than small ones, and their rounding noise averages out.
-TABLE, VECTOR, SCALAR = (64, 64), (4096,), ()
+TABLE, STACK, VECTOR, SCALAR = (64, 64), (1, 128, 128), (4096,), ()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

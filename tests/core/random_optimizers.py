@@ -5,7 +5,18 @@ from random import Random
 
 from hypothesis import strategies as st
 
-from tests.core.random_cases import SCALAR, TABLE, VECTOR, AllBut, Case, Leaf, PerLeaf, ours, theirs
+from tests.core.random_cases import (
+    SCALAR,
+    STACK,
+    TABLE,
+    VECTOR,
+    AllBut,
+    Case,
+    Leaf,
+    PerLeaf,
+    ours,
+    theirs,
+)
 from tests.core.random_reference import ARRAYS, WITH_8_BITS
 
 # Each is also the name of something in an optimizer's state, or in one of Flax's boxes.
@@ -18,6 +29,7 @@ OPTIMIZERS = {
     "sgd": [{}, {"momentum": 0.5}, {"momentum": 0.9, "nesterov": True}],
     "rmsprop": [{}, {"momentum": 0.5}, {"bias_correction": True}, {"centered": True}],
     "nadamw": [{"weight_decay": 0.3}],
+    "factored_adamw": [{"weight_decay": 0.3}, {"weight_decay": 0.1, "b2": 0.9, "eps": 0.01}],
     "adamax": [{}],
     "adamaxw": [{"weight_decay": 0.3}],
     "amsgrad": [{"b2": 0.9}],
@@ -61,7 +73,11 @@ class Choices:
             path = f"{key}/{self.pick(*KEYS)}" if self.one_in(3) else key
             dtype = self.pick("float32", "bfloat16", "bfloat16", "float16")
             gradient = self.pick(special, "dense") if index else special
-            shapes = [TABLE] if gradient == "rows" else [TABLE, VECTOR, SCALAR][: 2 + (index == 1)]
+            shapes = (
+                [TABLE]
+                if gradient == "rows"
+                else [TABLE, STACK, VECTOR, SCALAR][: 3 + (index == 1)]
+            )
             leaves.append(Leaf(path, dtype, self.pick(*shapes), gradient))
         return tuple(sorted(leaves))
 
@@ -79,7 +95,8 @@ class Choices:
         return self.pick(rate, rate, *schedules)
 
     def formats_for(self, call):
-        return ["float32", "16bit", *["8bit", "8bit"] * _has_8_bits(call)]
+        smallest = ["4bit"] * (call.name == "factored_adamw")
+        return ["float32", "16bit", *["8bit", "8bit"] * _has_8_bits(call), *smallest]
 
     def formatted(self, call, one_in=4):
         if call.library == "theirs" or not self.one_in(one_in):
@@ -88,11 +105,12 @@ class Choices:
 
     def named_optimizer(self, library=None):
         library = library or (ours if self.avoids("rows") else self.pick(ours, ours, theirs))
-        left_out = {"adagrad" if library is ours else "lp_adam"}
-        left_out |= {"lamb"} if self.avoids("rows") else set()
+        left_out = {"adagrad"} if library is ours else {"lp_adam", "factored_adamw"}
+        left_out |= {"lamb", "factored_adamw"} if self.avoids("rows") else set()
         if library is theirs and self.avoids("frozen"):
             left_out |= OPTIMIZERS.keys() - TAKE_NONE
-        name = self.pick(*(name for name in [*OPTIMIZERS, "adamw", "sgd"] if name not in left_out))
+        names = [*OPTIMIZERS, "adamw", "sgd", "factored_adamw"]
+        name = self.pick(*(name for name in names if name not in left_out))
         options = self.pick(*OPTIMIZERS[name])
         if library is theirs:  # Optax's centered moments stay in float32, whatever the format.
             options = {**options, "centered": None}

@@ -60,10 +60,35 @@ def _made(value):
         return value
     call = in_optax(value)
     args, options = jax.tree.map(_made, (call.args, call.options))
+    if call.name == "factored_adamw":
+        return _lazy(_factored_adamw(*args, **options))
     made = getattr(optax, call.name)(*args, **options)
     if call.name in WRAPPERS:
         return optax.GradientTransformationExtraArgs(made.init, made.update)
     return made if callable(made) else _lazy(made)
+
+
+def _factored_adamw(rate, weight_decay, mask=None, b2=0.999, eps=1e-8):
+    """Optax's corrected averages of g² and then of g/√v. Only a `STACK` is factored."""
+    squares, momentum = optax.ema(b2), optax.ema(0.9)
+
+    def normalized(g, v):
+        if v.ndim == 3:
+            v = (
+                v.mean(1, keepdims=True)
+                * v.mean(2, keepdims=True)
+                / (v.mean((1, 2), keepdims=True) + 1e-37)
+            )
+        return g / (jnp.sqrt(v) + eps)
+
+    def update(grads, state, _):
+        v, state = squares.update(jax.tree.map(jnp.square, grads), state)
+        largest = jnp.sqrt((1 - b2**state.count) / (1 - b2))
+        return jax.tree.map(lambda *x: normalized(*x).clip(-largest, largest), grads, v), state
+
+    decay = optax.add_decayed_weights(weight_decay, mask)
+    first = optax.GradientTransformation(squares.init, update)
+    return optax.chain(first, momentum, decay, optax.scale_by_learning_rate(rate))
 
 
 def _lazy(part):
@@ -157,7 +182,9 @@ def moment_bytes(call, place, dtype, state_format="auto"):
     """The most bytes that an element may have in each moment of the leaf at `place`."""
     state_format = call.options.get("state_format", state_format)
     arrays = ARRAYS.get(call.name, 0) + len(call.options.keys() & {"momentum", "centered"})
-    if state_format == "8bit" and call.library == "ours" and call.name in WITH_8_BITS:
+    if call.name == "factored_adamw":
+        yield from [{"float32": 4, "16bit": 2}.get(state_format, 1), 4]
+    elif state_format == "8bit" and call.library == "ours" and call.name in WITH_8_BITS:
         yield from [1] * arrays
     elif state_format in ("16bit", "8bit") or (state_format, dtype) == ("auto", "bfloat16"):
         yield from [2] * arrays

@@ -1,0 +1,128 @@
+"""The format of a factored stage: m in fixed point, beside mean squares in float32."""
+
+import dataclasses
+import math
+from collections import namedtuple
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from adam_jax.slots import Pooled
+from adam_jax.stages.base import NO_STEPS, Stage
+from adam_jax.storage import codecs, derivatives
+from adam_jax.storage.dtypes import Arrays, is_complex, is_inexact, widened
+from adam_jax.storage.noise import Noise
+from adam_jax.storage.rounding import HALF
+
+_POOLED = ("v", "v_row", "v_col")
+
+
+def _layout(name: str, m_field: str) -> type:
+    return namedtuple(name, ["count", m_field, *_POOLED, "v_rate"], module=__name__)
+
+
+# Each has a field name of its own, so that a checkpoint of another cannot be restored.
+FactoredMomentsState = _layout("FactoredMomentsState", "m")
+Factored16BitState = _layout("Factored16BitState", "m_16bit")
+Factored8BitState = _layout("Factored8BitState", "m_8bit")
+Factored4BitState = _layout("Factored4BitState", "m_4bit")
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedPoint:
+    name: str
+    state_type: type
+    field: str  # The one that holds m.
+    integer: type | None
+    largest_gradient = math.inf
+    largest_exponent = math.inf
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field, *_POOLED)
+
+    def blank(self, stage: Stage) -> optax.OptState:
+        return self.state_type(NO_STEPS, *[None] * len(self.fields), _v_rate(stage))
+
+    def scalars(self, state: optax.OptState) -> Arrays:
+        return {"v_rate": state.v_rate}
+
+    def next_scalars(self, old: Arrays, stage: Stage, t: Array, grads: optax.Updates) -> Arrays:
+        rate = _v_rate(stage)
+        if self.integer:
+            rate = derivatives.guarded(old["v_rate"], rate, (grads, stage))
+        return {"v_rate": rate}
+
+    def dtype(self, field: str, weight_dtype: np.dtype) -> np.dtype:
+        if is_complex(weight_dtype):
+            raise TypeError("factored state cannot hold complex moments. Give that leaf to adamw.")
+        if not is_inexact(weight_dtype):
+            return np.dtype(bool)
+        is_integer = self.integer and field == self.field
+        return np.dtype(self.integer) if is_integer else widened(weight_dtype)
+
+    def accepts(self, field: str, dtype: np.dtype) -> bool:
+        return self.dtype(field, widened(dtype)) == dtype
+
+    def is_unused(self, array: Array) -> bool:
+        return array.dtype == bool
+
+    def is_lossy(self, stored: Arrays) -> bool:
+        return self.integer is not None
+
+    def load(self, stored: Arrays, scalars: Arrays) -> Arrays:
+        pooled = {name: x for name, x in stored.items() if name != self.field}
+        return {"m": loaded_m(stored[self.field]), **pooled}
+
+    def reload(self, stored: Arrays, scalars: Arrays, exact: Arrays) -> Arrays:
+        return exact
+
+    def store(self, values: Arrays, like: Arrays, scalars: Arrays, noise: Arrays | None) -> Arrays:
+        stored = {name: x.astype(like[name].dtype) for name, x in values.items() if name != "m"}
+        if "m" in values:
+            bits = noise["m"] if noise else HALF
+            stored[self.field] = stored_m(values["m"], like[self.field].dtype, bits)
+        return stored
+
+    def carried_over(self, stored: Arrays, old: Arrays, new: Arrays, noise: Noise | None) -> Arrays:
+        return stored
+
+
+FIXED_POINT = {
+    fixed.name: fixed
+    for fixed in (
+        FixedPoint("float32", FactoredMomentsState, "m", None),
+        FixedPoint("16bit", Factored16BitState, "m_16bit", jnp.int16),
+        FixedPoint("8bit", Factored8BitState, "m_8bit", jnp.int8),
+        FixedPoint("auto", Factored8BitState, "m_8bit", jnp.int8),
+        FixedPoint("4bit", Factored4BitState, "m_4bit", jnp.int4),
+    )
+}
+
+
+def factored_field(fields: Collection[str]) -> str | None:
+    """The field that holds m, if these are the fields of a factored state."""
+    found = (fixed.field for fixed in FIXED_POINT.values() if fixed.field in fields)
+    return next(found, None) if "v_rate" in fields else None
+
+
+def loaded_m(array: Array) -> Array:
+    return codecs.decode_fixed_point(array) if jnp.issubdtype(array.dtype, jnp.integer) else array
+
+
+def stored_m(m: Array, dtype: np.dtype, noise: ArrayLike = HALF) -> Array:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return codecs.encode_fixed_point(jax.lax.stop_gradient(m).astype(jnp.float32), dtype, noise)
+    limit = codecs.fixed_point_limit(dtype)
+    return jnp.clip(m, -limit, limit).astype(dtype)
+
+
+def _v_rate(stage: Stage) -> Array:
+    """1 − b2. The state holds it because `convert_state` must correct Adam's v for its bias."""
+    slot = next(slot for slot in stage.slots.values() if isinstance(slot, Pooled))
+    return jnp.max(jax.lax.stop_gradient(jnp.float32(getattr(stage, slot.decay).rate)))
