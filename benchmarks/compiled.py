@@ -50,6 +50,11 @@ WHOLE_STEPS = {
         CLIPPED,
         adam_jax.chain(IN_8_BITS, master_bits=24),
     ),
+    "in backward, factored 4bit, max_norm": (
+        "bfloat16",
+        CLIPPED,
+        adam_jax.factored_adamw(1e-4, state_format="4bit"),
+    ),
     "in backward, 8bit, accumulated": (
         "bfloat16",
         UNCLIPPED,

@@ -29,11 +29,12 @@ gpu_device_info {
 platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 }
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
-_BYTES = {"pred": 1, "s8": 1, "u8": 1, "bf16": 2, "f16": 2, "s16": 2, "u16": 2}  # Otherwise 4.
+# Any other type has four.
+_BYTES = {"s4": 0.5, "pred": 1, "s8": 1, "u8": 1, "bf16": 2, "f16": 2, "s16": 2, "u16": 2}
 
 
 class Report(NamedTuple):
-    bytes_moved: int
+    bytes_moved: float
     instructions: int  # Each kernel's length, times its threads. A loop counts once.
     registers: int  # Of the kernel that needs most.
     kernels: int
@@ -76,12 +77,12 @@ def compile_step(step, *arguments, **options):
     return lowered.compile({"xla_gpu_autotune_level": 0, **options})
 
 
-def _size(shapes: str) -> int:
+def _size(shapes: str) -> float:
     arrays = re.findall(r"(\w+)\[([\d,]+)\]", shapes)
     return sum(_BYTES.get(kind, 4) * math.prod(map(int, dims.split(","))) for kind, dims in arrays)
 
 
-def _bytes_moved(hlo: str) -> int:
+def _bytes_moved(hlo: str) -> float:
     """Each kernel reads its operands and writes its results."""
     signatures = dict(re.findall(r"^%(\S+) (\(.*) \{$", hlo, re.MULTILINE))
     return sum(_size(signatures[body]) for body in re.findall(r" fusion\(.*calls=%([\w.-]+)", hlo))

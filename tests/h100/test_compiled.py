@@ -94,8 +94,18 @@ def test_a_row_update_has_no_temporary_as_large_as_the_table(state_format, dtype
         ("in backward, 8bit, max_norm", 29),
         ("in backward, 8bit, accumulated", 43),
         ("in backward, max_norm, float32 state, 32 master bits, offloaded", 17),
+        # This one also needs the constraint on the stacks' layout.
+        ("in backward, factored 4bit, max_norm", 19),
         ("8bit, clipped and skipping", 42),
     ],
 )
 def test_the_peak_of_a_whole_7b_step(set_up, gigabytes):
     assert peak_bytes(*WHOLE_STEPS[set_up]) < gigabytes * 1e9
+
+
+def test_a_factored_step_reads_the_gradient_three_times_and_stores_no_square():
+    tx = adam_jax.factored_adamw(1e-3, state_format="4bit")
+    leaf = jax.ShapeDtypeStruct((4096, 32_000), "bfloat16")
+    found = report(tx, leaf)
+    assert found.bytes_moved / leaf.size == pytest.approx(11, abs=0.02)
+    assert found.temporary_bytes / leaf.size < 0.02

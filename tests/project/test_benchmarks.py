@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 
-from benchmarks import contenders, precision, recipes, rows, speed, whole_step
+from benchmarks import contenders, factored, precision, problems, recipes, rows, speed, whole_step
 from benchmarks.llama import Llama
 
 
@@ -55,6 +55,25 @@ def test_whole_step_benchmark(monkeypatch, capsys):
     monkeypatch.setattr(whole_step, "LLAMA_76M", Llama(2, 8, 16, 2, 16))
     whole_step.main()
     assert capsys.readouterr().out.count("| float32 auto 128 |") == 4
+
+
+def test_the_search_for_a_rate_ends_between_two_worse_ones():
+    assert factored.best_rate(lambda rate, seed: abs(rate - 7), 1.0) == 8
+
+
+@pytest.mark.parametrize("name", factored.OPTIMIZERS)
+def test_each_contender_for_factored_adamw_descends(name):
+    examples = (np.ones((4, 3), np.float32),)
+    problem = problems.Problem(
+        lambda key: np.zeros(3, np.float32),
+        lambda w, x: ((w - x) ** 2).mean(),
+        examples,
+        examples,
+        2,
+        40,
+        0.1,
+    )
+    assert factored.trainer(problem, factored.OPTIMIZERS[name], 0.9, 1.0)(0.1, 0) < 0.1
 
 
 def test_precision_benchmark():
