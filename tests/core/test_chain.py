@@ -127,6 +127,7 @@ def test_float32_results_and_state_are_those_of_optax_chain():
         ("8bit", jnp.bfloat16, (2, 2)),
     ],
 )
+@pytest.mark.sweep(3)
 def test_the_state_format_reaches_every_part(state_format, dtype, sizes):
     parts = optax.MultiSteps(optax.identity(), 2), adam_jax.adam(0.1)
     tx, params = adam_jax.chain(*parts, state_format=state_format), jnp.ones(100, dtype)

@@ -167,6 +167,7 @@ def test_migrating_optax_16_bit_state(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["adam", "amsgrad", "rmsprop", "16bit", "8bit"])
+@pytest.mark.sweep(3)
 def test_a_checkpoint_whose_nu_has_overflowed_gives_no_nan(name):
     ours = OPTIMIZERS[name](1.0)
     theirs = optax.adamw(1.0) if name in PACKED else getattr(optax, name)(1.0)

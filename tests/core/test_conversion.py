@@ -151,6 +151,7 @@ def test_boxes_may_come_and_go(saved):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("state_format", ["auto", "8bit"])
+@pytest.mark.sweep(3)
 def test_new_master_bits_are_sharded_like_the_moments(state_format, kind):
     mesh = jax.make_mesh((8,), ("x",), (kind,), devices=jax.devices("cpu"))
     params = jax.device_put({"w": jnp.ones((8, 4), jnp.bfloat16)}, NamedSharding(mesh, jax.P("x")))
@@ -180,6 +181,7 @@ class Anchored(adam_jax.Stage):
         (Anchored(), "anchor", False),
     ],
 )
+@pytest.mark.sweep(3)
 def test_every_copy_of_the_weights_starts_from_the_loaded_ones(part, field, known):
     tx = adam_jax.chain(optax.trace(0.5), part, state_format="float32", master_bits=32)
     params, weights = {"w": jnp.zeros(8, jnp.bfloat16)}, {"w": noisy(1, 8)[0]}

@@ -37,6 +37,7 @@ LARGEST = np.finfo(np.float32).max
         lambda beta: adam_chain(1.0, b2=beta),
     ],
 )
+@pytest.mark.sweep(2)
 def test_decay_near_one(make, beta):
     np.testing.assert_allclose(updates_of(make(beta), np.float32([1])), -1, atol=1e-6)
 
@@ -119,6 +120,7 @@ def test_derivative_at_zero(make):
 
 @pytest.mark.parametrize("eps", [1e-8, 0.0])
 @pytest.mark.parametrize("name", ADAPTIVE)
+@pytest.mark.sweep(3)
 def test_derivatives_are_finite(name, eps):
     tx = ADAPTIVE[name](1e-3, eps=eps)
 
@@ -153,6 +155,7 @@ def test_count_saturates():
 
 
 @pytest.mark.parametrize("b2", [0.0, 0.5, 0.9, 0.95, 0.999, 0.9999, 1 - 1e-8])
+@pytest.mark.sweep(3)
 def test_radam_warms_up_as_in_float64(b2):
     def expected(t):  # In exact fractions, as float64 too loses ρ when b2 is this near 1.
         beta = fractions.Fraction(b2)

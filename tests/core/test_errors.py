@@ -51,7 +51,7 @@ def test_hyperparameters_out_of_range(name):
     [
         ({"b1": "0.9"}, "b1 must be a real number"),
         ({"b2": optax.constant_schedule(0.9)}, "b2 must be a real number"),
-        ({"state_format": "4bit"}, "state_format must be one of .*'8bit'"),
+        ({"state_format": "2bit"}, "state_format must be one of .*'8bit'"),
         ({"state_format": "8bit", "mu_dtype": jnp.bfloat16}, "leave mu_dtype out"),
         ({"mu_dtype": jnp.int8}, "floating-point dtype"),
     ],

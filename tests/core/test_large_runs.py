@@ -103,6 +103,7 @@ def test_weights_that_have_become_float32_are_noticed():
     ],
 )
 @pytest.mark.parametrize("corrected", [False, True])
+@pytest.mark.sweep(3)
 def test_the_average_of_the_weights(corrected, compose, dtype):
     average = adam_jax.average_weights(0.999, bias_correction=corrected)
     tx, ones = (

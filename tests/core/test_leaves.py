@@ -39,6 +39,7 @@ def test_none_freezes_weights_and_keeps_their_state(name, frozen):
 
 
 @pytest.mark.parametrize("weight", [1.0, jnp.asarray(1.0), np.float64(1), np.ones(2)])
+@pytest.mark.sweep(2)
 def test_state_types_never_change(name, weight):
     tx = OPTIMIZERS[name](0.1)
     state = tx.init(weight)
@@ -77,6 +78,7 @@ def test_strict_promotion(name, dtype):
     assert updates.dtype == params.dtype
 
 
+@pytest.mark.sweep(3)
 def test_float32_leaves_stay_float32_under_x64(name, x64):
     params, tx = [jnp.ones(2, jnp.float32), jnp.ones(2, jnp.float64)], OPTIMIZERS[name](0.1)
     state = tx.init(params)

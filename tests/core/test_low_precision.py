@@ -84,6 +84,7 @@ def test_rounding_can_be_turned_off():
         adam_jax.chain(adam_jax.sgd(2e-3), optax.scale(0.5)),
     ],
 )
+@pytest.mark.sweep(3)
 def test_rounding_at_the_end_of_a_chain(tx):
     updates, _ = tx.update(ones(), tx.init(ones()), ones())
     assert updates.dtype == jnp.bfloat16
@@ -133,6 +134,7 @@ def test_optax_weight_decay_between_our_stages_is_kept():
         (adam_jax.sgd, reference.sgd, {"momentum": 0.9}),
     ],
 )
+@pytest.mark.sweep(2)
 def test_bfloat16_state_against_the_reference(make, expected, options):
     grads = jnp.bfloat16(noisy(1000, 256))
     actual = updates_of(make(1.0, round_updates=False, **options), grads)
@@ -167,6 +169,7 @@ def test_steps_stay_bounded_beyond_the_range_of_a_float16_mu():
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sweep(3)
 def test_float32_gradients_leave_the_types_alone(name):
     tx, grads = OPTIMIZERS[name](0.1), ones(dtype="f")
     state = tx.init(ones())

@@ -16,6 +16,7 @@ SPACING = 2.0**-8  # Of bfloat16, just below 1.
 
 
 @pytest.mark.parametrize("name", ["sgd", "momentum", "adam", "rmsprop", "16bit", "lion"])
+@pytest.mark.sweep(2)
 def test_the_state_may_be_made_anew_on_every_step(name):
     tx = {**OPTIMIZERS, "lion": adam_jax.lion}[name](5e-4)
     fresh = optax.stateless(lambda grads, params: tx.update(grads, tx.init(params), params)[0])
@@ -82,6 +83,7 @@ def test_leaves_and_slots_get_different_noise():
 
 @pytest.mark.parametrize("between", [[], [optax.identity()], [optax.trace(0.0)]])
 @pytest.mark.parametrize("count", [2, 9])
+@pytest.mark.sweep(2)
 def test_stages_get_different_noise(count, between):
     class Copy(adam_jax.Stage):
         slots = {"copy": adam_jax.Slot()}

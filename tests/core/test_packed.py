@@ -71,6 +71,7 @@ def test_awkward_gradients_move_weights_as_far_as_they_should(state_format, name
 
 @pytest.mark.parametrize("eps", [1e-8, 0.0])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep(3)
 def test_steps_are_bounded_at_every_scale(state_format, name, eps):
     grads = noisy(300, 760, (1e-38, 1e37), mean=1.0) * (np.arange(300) % 100 < 50)[:, None]
     updates = updates_of(getattr(adam_jax, name)(1.0, eps=eps, state_format=state_format), grads)
@@ -80,6 +81,7 @@ def test_steps_are_bounded_at_every_scale(state_format, name, eps):
 
 @pytest.mark.parametrize("b2", [0.9, 0.9999])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep(3)
 def test_a_weight_comes_to_rest(state_format, name, b2):
     grads = noisy(1500, 256, (1e-12, 1e6)) * (np.arange(1500) < 100)[:, None]
     updates = updates_of(getattr(adam_jax, name)(1.0, b2=b2, state_format=state_format), grads)

@@ -313,6 +313,7 @@ def test_without_jit_no_dense_gradient_is_made():
 
 @pytest.mark.parametrize("axes", [(0, 0), (None, 0), (0, None)])
 @pytest.mark.parametrize("mapped", [jax.vmap, jax.pmap])
+@pytest.mark.sweep(2)
 def test_mapped_over_tables_or_batches(mapped, axes):
     stacks = jnp.stack([WEIGHTS, 2 * WEIGHTS]), np.stack([IDS, 11 - IDS])
     args = [x if axis == 0 else x[0] for x, axis in zip(stacks, axes, strict=True)]
@@ -356,6 +357,7 @@ def test_sharded_under_jit(kind, layout, batch):
 
 @LAYOUTS
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.sweep(3)
 def test_inside_shard_map(check_vma, layout, batch):
     mesh, found = mesh_of(AxisType.Auto), []
 

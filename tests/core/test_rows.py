@@ -98,6 +98,7 @@ def test_all_rows_in_any_order_give_the_dense_step(name):
 
 
 @pytest.mark.parametrize("state_format", FORMATS)
+@pytest.mark.sweep(3)
 def test_untouched_rows_keep_their_moments(state_format):
     tx = ADAMW(state_format=state_format)
     once = [(np.int32([0, 1]), np.ones((2, 64), "f"))]

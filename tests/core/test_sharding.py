@@ -91,6 +91,7 @@ class TestEveryFormat:
         for moment in moments_of(nn.get_partition_spec(state)):
             assert moment["params"]["kernel"] == P("x", "y")
 
+    @pytest.mark.sweep(3)
     def test_nnx_annotations(self, state_format, nnx):
         with jax.set_mesh(make_mesh()):
             init = nnx.with_partitioning(nn.initializers.ones, ("x", "y"))
@@ -102,6 +103,7 @@ class TestEveryFormat:
         for moment in moments_of(optimizer.opt_state):
             assert moment["kernel"].get_value().sharding.spec == P("x", "y")
 
+    @pytest.mark.sweep(3)
     def test_replicas_never_drift(self, state_format):
         tx, devices = adam_jax.adamw(0.01, state_format=state_format), jax.devices("cpu")
         weights = jax.device_put(WEIGHTS["bfloat16"], devices[0])

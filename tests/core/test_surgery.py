@@ -131,6 +131,7 @@ class TestEveryFormat:
             grown = np.concatenate([old["embed"], fresh["embed"][6:]])
             chex.assert_trees_all_equal(actual, {"embed": grown, "new": fresh["new"]})
 
+    @pytest.mark.sweep(3)
     def test_resetting_some_rows(self, trained):
         tx, params, state = trained
         rows = np.arange(6)[:, None] < 2

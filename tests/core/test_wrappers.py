@@ -36,6 +36,7 @@ def cycling(state):
         (optax.sgd(1e-5), cycling(optax.ScaleByScheduleState(jnp.int32(0)))),
     ],
 )
+@pytest.mark.sweep(3)
 def test_noise_does_not_repeat_because_a_count_does(parts):
     expected = movement(optax.chain(*parts), jnp.float32, spread=0)
     actual = movement(adam_jax.chain(*parts), jnp.bfloat16, spread=0)
@@ -187,6 +188,7 @@ def test_a_float8_base_inside_a_chain_with_master_bits():
 
 @pytest.mark.parametrize("state_format", ["auto", "8bit"])
 @pytest.mark.parametrize("wrapper", ["partition", "inject_hyperparams", "optax.chain"])
+@pytest.mark.sweep(2)
 def test_a_wrapper_adds_no_scratch_to_a_row_update(wrapper, state_format):
     table, rows = jax.ShapeDtypeStruct((2**20, 32), "f"), jax.ShapeDtypeStruct((64,), "i")
     tx = adam_jax.chain(WRAPPERS[wrapper](adam_jax.adamw), state_format=state_format)

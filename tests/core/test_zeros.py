@@ -50,6 +50,7 @@ def in_pairs(tx):
         ([optax.MultiSteps(SGD, 1, should_skip_update_fn=optax.skip_not_finite)], [1, NAN], [-1]),
     ],
 )
+@pytest.mark.sweep(3)
 def test_the_average_waits_on_a_skipped_step(parts, grads, weights, corrected):
     tx = adam_jax.chain(*parts, adam_jax.average_weights(0.5, bias_correction=corrected))
     expected = reference.average(np.float64(weights), 0.5)[-1]
