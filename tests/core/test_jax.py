@@ -84,6 +84,11 @@ def test_a_donated_step_has_no_temporary_as_large_as_a_weight(name, dtype):
     assert temporary_bytes({**OPTIMIZERS, **CHAINS}[name](0.1), params) < params.size // 8
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ == (0, 12, 1),
+    reason="This release's CPU compiler keeps one more float32 array. 0.11.2 and 0.12.2 do not.",
+    strict=True,
+)
 def test_accumulating_around_8_bits_needs_no_more_scratch_than_optax():
     params = jax.ShapeDtypeStruct((256, 512), jnp.bfloat16)
     ours = adam_jax.chain(optax.MultiSteps(adam_jax.adamw(0.1, state_format="8bit"), 4))

@@ -36,7 +36,7 @@ def test_zero_gradients():
 
 
 def test_centered_rmsprop_on_a_constant_gradient():
-    grads = np.full((400, 4), 5.1, "f")
+    grads = np.tile(np.linspace(1, 9, 64, dtype="f"), (400, 1))  # Rounding decides which give NaN.
     assert not np.isfinite(updates_of(optax.rmsprop(1.0, centered=True), grads)).all()
 
 
