@@ -107,5 +107,6 @@ def test_a_factored_step_reads_the_gradient_three_times_and_stores_no_square():
     tx = adam_jax.factored_adamw(1e-3, state_format="4bit")
     leaf = jax.ShapeDtypeStruct((4096, 32_000), "bfloat16")
     found = report(tx, leaf)
-    assert found.bytes_moved / leaf.size == pytest.approx(11, abs=0.02)
+    # The means and their partial sums add a little. One more array would add at least a half.
+    assert 11 <= found.bytes_moved / leaf.size < 11.1
     assert found.temporary_bytes / leaf.size < 0.02
