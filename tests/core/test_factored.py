@@ -84,6 +84,7 @@ def test_a_format_adds_noise_and_no_bias(state_format, size, noise, either_arith
 
 
 @pytest.mark.parametrize("state_format", ["8bit", "4bit"])
+@pytest.mark.sweep(3)
 def test_a_steady_gradient_takes_full_steps_and_an_idle_row_comes_to_rest(state_format):
     grads = np.ones((250, *MATRIX), np.float32)
     grads[100:, 0] = 0
@@ -93,6 +94,7 @@ def test_a_steady_gradient_takes_full_steps_and_an_idle_row_comes_to_rest(state_
 
 
 @pytest.mark.parametrize("shape", [MATRIX, (8,)])
+@pytest.mark.sweep(3)
 def test_extreme_gradients(shape):
     steps = functools.partial(run, plain(1.0, eps=0.0, state_format="4bit"))
     grads = np.full((3, *shape), 1e30, np.float32)
@@ -156,6 +158,7 @@ def test_vmap_gives_each_run_its_own_result():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sweep(3)
 def test_statistics_are_sharded_like_their_axes(kind):
     mesh = jax.make_mesh((2, 4), ("x", "y"), (kind, kind), devices=jax.devices("cpu"))
     tx, grads = plain(0.1, state_format="4bit"), gradients(1)[0]
@@ -232,6 +235,7 @@ def test_checkpoints_resume_with_the_same_bits(tmp_path):
 
 
 @pytest.mark.parametrize(("source", "tolerance"), [("float32", 0.02), ("8bit", 0.1)])
+@pytest.mark.sweep(3)
 def test_it_takes_over_from_adamw_early_in_a_run(source, tolerance):
     """Adam's v is a product here, and has a large bias, so that the next step must be Adam's."""
     random = np.random.default_rng(0)
@@ -272,6 +276,7 @@ def test_saved_checkpoints_keep_their_meaning(state_format, unit):
 
 @pytest.mark.parametrize("other", [plain(1.0, state_format="16bit"), optax.adam(1.0)])
 @pytest.mark.parametrize("first", [plain(1.0, state_format="float32"), optax.adam(1.0)])
+@pytest.mark.sweep(3)
 def test_each_weight_keeps_its_moments_when_groups_are_added(first, other):
     grads = {"w": np.ones((20, *MATRIX), "f"), "b": np.ones((20, 3), "f")}
     _, params, state = run(first, grads)

@@ -185,6 +185,7 @@ def test_dicts_and_equinox_modules():
     check_sample(["dict", "equinox"], size=20, seed=SEED)
 
 
+@pytest.mark.slow
 def test_nnx_states(nnx):
     check_sample(["nnx"], size=7, seed=SEED + 1)
 

@@ -39,6 +39,7 @@ def test_a_contender_that_computes_another_step_is_refused(monkeypatch):
         speed.measure(contenders.Case("tiny", "donated"), 3)
 
 
+@pytest.mark.slow
 def test_rows_benchmark(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["rows", "--size", "1000"])
     monkeypatch.setattr(
@@ -76,6 +77,7 @@ def test_each_contender_for_factored_adamw_descends(name):
     assert factored.trainer(problem, factored.OPTIMIZERS[name], 0.9, 1.0)(0.1, 0) < 0.1
 
 
+@pytest.mark.slow
 def test_precision_benchmark():
     errors = precision.errors()
     assert 0 < errors["16bit"] < 0.015 < errors["8bit"] < 0.25

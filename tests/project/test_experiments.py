@@ -89,7 +89,7 @@ def test_later_seeds_reuse_the_best_rate_and_give_a_spread(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("name", "panels"), [("logistic", 2), ("mlp", 1), ("cnn", 2), ("bias-correction", 12)]
 )
-@pytest.mark.sweep(5)
+@pytest.mark.slow
 def test_each_experiment_writes_numbers_and_a_figure(name, panels, tmp_path, monkeypatch):
     monkeypatch.setitem(models.ARCHITECTURES, "mlp", {"widths": (8,)})
     monkeypatch.setitem(models.ARCHITECTURES, "cnn", {"channels": (2,)})
