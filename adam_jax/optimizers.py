@@ -135,7 +135,7 @@ def factored_adamw(
         v_row = b2·v_row + (1 − b2)·mean(g², along each row)
         v_col = b2·v_col + (1 − b2)·mean(g², along each column)
         v = v_row·v_col / mean(v_row)
-        n = clip(g / (√(v/c2) + eps), ±√(c2 / (1 − b2)))
+        n = clip(g / max(√(v/c2), eps), ±√(c2 / (1 − b2)))
         m = b1·m + (1 − b1)·n
         update = −learning_rate · (m/c1 + weight_decay·θ)
 

@@ -113,6 +113,6 @@ def factored_adam(g, axes=None, b1=0.9, b2=0.999, eps=1e-8, limit=4.0):
         v = rows * columns / both
     largest = np.sqrt(c2 / (1 - b2))
     means = [0.0]
-    for n in np.clip(g / (np.sqrt(v / c2) + eps), -largest, largest):
+    for n in np.clip(g / np.maximum(np.sqrt(v / c2), eps), -largest, largest):
         means.append(b1 * np.clip(means[-1], -limit, limit) + (1 - b1) * n)
     return np.array(means[1:]) / correction(b1, g)

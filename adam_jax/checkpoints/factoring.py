@@ -10,10 +10,10 @@ from adam_jax.checkpoints import matching
 from adam_jax.checkpoints.entries import FACTORED, Entry
 from adam_jax.checkpoints.matching import difference
 from adam_jax.hyperparameters import Decay, Number
-from adam_jax.stages.factored import mean_to
 from adam_jax.storage.dtypes import widen
 from adam_jax.storage.fixed_point import stored_m
 from adam_jax.storage.formats import NORM_8BIT
+from adam_jax.storage.pooling import mean_to
 
 _EPS = 1e-8  # The state does not say. It matters only for gradients that are about this small.
 

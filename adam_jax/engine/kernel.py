@@ -76,14 +76,14 @@ def _update(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result
     draws = leaf.noise and leaf.noise.draws(leaf.update.shape)
     streams = itertools.count()
 
-    g, stored = leaf.update.astype(dtype), []
-    signal = g if gradient is None else gradient
+    g, stored = leaf.update, []
+    signal = g.astype(dtype) if gradient is None else gradient
     for bound, arrays in zip(stages, leaf.stored, strict=True):
         noise = None
         if draws and bound.format.is_lossy(arrays):
             noise = {name: draws.even(next(streams)) for name in bound.stage.slots}
-        slots = _Slots(bound, arrays, noise, g, leaf.proceed)
-        at = Context(bound.t, slots.keep, gradient if bound.sees_gradient else None, weight)
+        slots = _Slots(bound, arrays, noise, g.astype(dtype), leaf.proceed)
+        at = Context(bound.t, slots.keep, g, gradient if bound.sees_gradient else None, weight)
         g = slots.checked(bound.stage.update(slots.input, Values(**slots.old), at))
         if bound.correction:
             g = bound.correction.update(g, Values(), at)
@@ -92,6 +92,7 @@ def _update(stages: Sequence[StageAtStep], writer: Writer, leaf: Leaf) -> Result
         # over the weights reads the stage's size anyway, and would need one more read for g.
         signal = slots.kept[slots.sizes[-1]] if slots.sizes else signal
 
+    g = g.astype(dtype)
     if leaf.proceed is not None:
         g = jnp.where(leaf.proceed, g, 0)
     update, writer_state = writer.write(

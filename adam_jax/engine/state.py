@@ -16,10 +16,10 @@ from adam_jax.engine.pipeline import Pipeline, States
 from adam_jax.engine.stage_part import StagePart
 from adam_jax.features.masks import flags_of
 from adam_jax.features.skipping import SkipState
-from adam_jax.stages.factored import mean_to
 from adam_jax.storage import placement
 from adam_jax.storage.dtypes import Arrays, is_inexact
 from adam_jax.storage.formats import Format
+from adam_jax.storage.pooling import mean_to
 
 
 def initial_state(pipeline: Pipeline, params: optax.Params, inner: bool) -> optax.OptState:

@@ -35,6 +35,7 @@ class Context:
 
     t: Array
     keep: Callable[..., Values]
+    _input: Array  # The stage's input, before it was widened and limited.
     _gradient: Array | None
     _weight: Array | None
 

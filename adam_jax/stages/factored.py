@@ -1,13 +1,12 @@
 """Adam in the least state: v by rows and columns, and momentum of the gradient over √v."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array
 
 from adam_jax.hyperparameters import Decay, Scalar
 from adam_jax.slots import Bounded, Pooled
 from adam_jax.stages.base import Context, Stage, Values
+from adam_jax.storage.pooling import mean_squares_to, mean_to
 from adam_jax.trees import Shape
 
 
@@ -22,33 +21,35 @@ class FactoredMoments(Stage):
     slots = {"m": Bounded("b1"), "v": Pooled("b2"), "v_row": Pooled("b2"), "v_col": Pooled("b2")}
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
-        root_v = self.root_v(at.keep(**self.mean_squares(g, old)))
-        m = self.b1.average(old.m, self.normalized(g, root_v))
+        v = at.keep(**self.mean_squares(at._input, old))
+        m = self.b1.average(old.m, self.normalized(g, v))
         at.keep(m=m)  # The step is taken from m before it is rounded.
         return m * (1 / self.b1.correction)
 
     def mean_squares(self, g: Array, old: Values) -> dict[str, Array]:
         pooled = {name: v for name, v in vars(old).items() if name != "m"}
-        if {name: v.shape for name, v in pooled.items()} != self._pooled_shapes(g.shape):
+        shapes = self._pooled_shapes(g.shape)
+        if {name: v.shape for name, v in pooled.items()} != shapes:
             raise ValueError(
                 f"The state factors a weight of the shape {g.shape} in another way. Use the value "
                 "of `factored` that made it."
             )
-        return {name: self.b2.average(v, mean_to(v.shape, g, g)) for name, v in pooled.items()}
+        squares = mean_squares_to(shapes, g)
+        return {name: self.b2.average(v, squares[name]) for name, v in pooled.items()}
 
-    def root_v(self, new: Values) -> Array:
-        """√v, where a matrix has v = v_row·v_col / mean(v_row)."""
-        if not hasattr(new, "v_col"):
-            return self.b2.root(*vars(new).values())
-        mean = mean_to((*new.v_row.shape[:-2], 1, 1), new.v_row)
-        return self.b2.root(new.v_row) / self.b2.root(mean) * self.b2.root(new.v_col)
+    def normalized(self, g: Array, v: Values) -> Array:
+        """g / max(√(v/c2), ε), cut to the most that it could be with the element's own v."""
+        eps = jnp.maximum(self.eps, jnp.finfo(g.dtype).tiny)
+        largest = jnp.sqrt(self.b2.correction / self.b2.rate)
+        return jnp.clip(g * jnp.minimum(self.inverse_root(v), 1 / eps), -largest, largest)
 
-    def normalized(self, g: Array, root_v: Array) -> Array:
-        """g / (√(v/c2) + ε), cut to the most that it could be with the element's own v."""
-        root_c2 = jnp.sqrt(self.b2.correction)
-        eps = jnp.maximum(self.eps, jnp.finfo(g.dtype).tiny)  # A product of roots can underflow.
-        largest = root_c2 / jnp.sqrt(self.b2.rate)
-        return jnp.clip(g / (root_v * (1 / root_c2) + eps), -largest, largest)
+    def inverse_root(self, v: Values) -> Array:
+        """√(c2/v), where a matrix has v = v_row·v_col / mean(v_row). It divides only vectors."""
+        root, root_c2 = self.b2.root, jnp.sqrt(self.b2.correction)
+        if not hasattr(v, "v_col"):
+            return root_c2 / root(*vars(v).values())
+        mean = mean_to((*v.v_row.shape[:-2], 1, 1), v.v_row)
+        return (root(mean) / root(v.v_row)) * (root_c2 / root(v.v_col))
 
     def _pooled_shapes(self, shape: Shape) -> dict[str, Shape]:
         """Only the last two axes are ever averaged, as any other may be of layers or experts."""
@@ -60,11 +61,3 @@ class FactoredMoments(Stage):
             if stack and columns >= 64:
                 return {"v_row": (*stack, rows, 1)}
         return {"v": shape}
-
-
-def mean_to(shape: Shape, x: Array, times: Array | float = 1.0) -> Array:
-    """The mean of x·times over the axes along which `shape` has length 1."""
-    axes = [axis for axis, length in enumerate(shape) if length != x.shape[axis]]
-    count = math.prod(x.shape[axis] for axis in axes)
-    # Divided last, the sum could overflow. Multiplied first, a GPU would store g² for both means.
-    return (x * (1 / count) * times).sum(axes, keepdims=True)

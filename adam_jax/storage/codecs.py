@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from adam_jax.storage.dtypes import bits_of, from_bits
+from adam_jax.storage.placement import apart_on_a_cpu
 from adam_jax.storage.rounding import drop_bits, leading_bits, scramble
 
 Pair = tuple[jax.Array, jax.Array]
@@ -93,12 +94,14 @@ def _unit(dtype: DTypeLike) -> float:
 
 
 def encode_fixed_point(x: jax.Array, dtype: DTypeLike, noise: ArrayLike) -> jax.Array:
-    square = jnp.minimum(abs(x) * (1 / _unit(dtype)), float(jnp.iinfo(dtype).max ** 2))
-    below = jnp.floor(jnp.sqrt(square))
     # Evenly spread noise would cut short the tail of a fading value.
-    uniform = from_bits(scramble(noise) >> 9 | _bits_of_two_to(0)) - 1
-    rounds_up = uniform * (2 * below + 1) < square - below * below
-    return jnp.copysign(jnp.where(rounds_up, below + 1, below), x).astype(dtype)
+    u = from_bits(scramble(noise) >> 9 | _bits_of_two_to(0)) - 1.5  # Uniform within ±½.
+    # k rounds up past k² + (2k + 1)(u + ½), which is (k + ½ + u)² + ¼ − u². This solves for k.
+    square = abs(x) * (1 / _unit(dtype)) + (u * u - 0.25)
+    k = jnp.minimum(jnp.rint(jnp.sqrt(jnp.maximum(square, 0)) - u), float(jnp.iinfo(dtype).max))
+    k = jnp.copysign(k, x)
+    # A CPU cannot vectorize a loop that writes half-bytes, so they get a loop of their own.
+    return (apart_on_a_cpu(k.astype(jnp.int8)) if dtype == jnp.int4 else k).astype(dtype)
 
 
 def decode_fixed_point(code: jax.Array) -> jax.Array:

@@ -79,7 +79,7 @@ def _factored_adamw(rate, weight_decay, mask=None, b2=0.999, eps=1e-8):
                 * v.mean(2, keepdims=True)
                 / (v.mean((1, 2), keepdims=True) + 1e-37)
             )
-        return g / (jnp.sqrt(v) + eps)
+        return g / jnp.maximum(jnp.sqrt(v), eps)
 
     def update(grads, state, _):
         v, state = squares.update(jax.tree.map(jnp.square, grads), state)

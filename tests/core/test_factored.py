@@ -17,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import adam_jax
+from adam_jax.storage.codecs import encode_fixed_point
 from benchmarks.llama import Llama
 from tests import reference
 from tests.core.test_backward import usual_step
@@ -103,6 +104,19 @@ def test_extreme_gradients(shape):
     for bad in np.nan, np.inf:
         grads[1].flat[0] = bad
         assert np.isnan(steps(grads)[0][1:].reshape(2, -1)[:, 0]).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.int8, jnp.int16])
+def test_fixed_point_rounds_to_a_neighbour_and_is_right_on_average(dtype):
+    top, limit = int(jnp.iinfo(dtype).max), 1.0 if dtype == jnp.int4 else 4.0
+    roots = np.array([0, 0.1, 0.9, 1, -2.5, 3, top - 0.5, top, 2 * top])
+    noise = np.random.default_rng(0).integers(2**32, size=(100_000, 1), dtype=np.uint32)
+    values = np.float32(roots * abs(roots) * limit / top**2)
+    k, roots = np.float64(encode_fixed_point(values, dtype, noise)), roots.clip(max=top)
+    # float32 cannot place the root of a large value more finely than this.
+    assert (abs(k - roots) < 1 + 1e-7 * top).all() and not k[:, 0].any()
+    errors = (k * abs(k)).mean(0) - roots * abs(roots)
+    np.testing.assert_allclose(errors / (2 * abs(roots) + 1), 0, atol=0.005)
 
 
 def test_an_element_that_its_row_and_column_hide_takes_no_huge_step():

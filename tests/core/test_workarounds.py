@@ -145,3 +145,14 @@ def test_the_offloaded_state_of_a_frozen_leaf_stays_where_it_is():
     traced = str(jax.make_jaxpr(tx.update)([params[0], None], tx.init(params), params))
     sent_to_host = re.findall(r"<host>\[(\d)\] = device_put", traced)
     assert sent_to_host == ["3", "3"]
+
+
+def test_a_cpu_stores_no_float32_array_for_a_factored_step():
+    compiled = lowered(adam_jax.factored_adamw(0.1), NARROW).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes / NARROW.size < 1.1
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="jax 0.10 drops barriers too early")
+def test_a_cpu_writes_half_bytes_in_a_loop_of_their_own():
+    text = lowered(adam_jax.factored_adamw(0.1, state_format="4bit"), NARROW).compile().as_text()
+    assert re.search(r"= s8\[256,512\]\S* fusion", text)

@@ -103,10 +103,12 @@ def test_the_peak_of_a_whole_7b_step(set_up, gigabytes):
     assert peak_bytes(*WHOLE_STEPS[set_up]) < gigabytes * 1e9
 
 
-def test_a_factored_step_reads_the_gradient_three_times_and_stores_no_square():
+@pytest.mark.parametrize("columns", [4096, 32_000])
+def test_a_factored_step_reads_the_gradient_three_times_and_stores_no_square(columns):
     tx = adam_jax.factored_adamw(1e-3, state_format="4bit")
-    leaf = jax.ShapeDtypeStruct((4096, 32_000), "bfloat16")
+    leaf = jax.ShapeDtypeStruct((4096, columns), "bfloat16")
     found = report(tx, leaf)
+    assert found.instructions / leaf.size < 88
     # The means and their partial sums add a little. One more array would add at least a half.
     assert 11 <= found.bytes_moved / leaf.size < 11.1
     assert found.temporary_bytes / leaf.size < 0.02

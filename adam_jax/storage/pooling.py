@@ -1,0 +1,28 @@
+"""Means over some of a leaf's axes, for state that its elements share."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from adam_jax.storage.dtypes import Arrays, widen, widened
+from adam_jax.storage.placement import apart_on_a_cpu
+from adam_jax.trees import Shape
+
+
+def mean_to(shape: Shape, x: Array) -> Array:
+    """The mean of `x` over the axes along which `shape` has length 1."""
+    axes = [axis for axis, length in enumerate(shape) if length != x.shape[axis]]
+    # Divided last, the sum could overflow.
+    return (x * (1 / math.prod(x.shape[axis] for axis in axes))).sum(axes, keepdims=True)
+
+
+def mean_squares_to(shapes: dict[str, Shape], g: Array) -> Arrays:
+    """`mean_to` for g² and each shape. It stops where that of a limited gradient would."""
+    # If the means shared a term, a CPU would store it in float32 for them.
+    copies = apart_on_a_cpu(dict.fromkeys(shapes, g))
+    largest = 2.0 ** (jnp.finfo(widened(g.dtype)).maxexp - 2)
+    return {
+        name: jnp.minimum(mean_to(shapes[name], x * x), largest)
+        for name, x in widen(copies).items()
+    }
