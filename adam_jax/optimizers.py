@@ -149,7 +149,7 @@ def factored_adamw(
     Args:
         factored: If false, every leaf keeps a whole v.
         state_format: How m is stored: `"8bit"`, which `"auto"` also gives, `"4bit"`, `"16bit"` or
-            `"float32"`. v is always float32 or wider.
+            `"float32"`. `"4bit"` refuses a b1 above 0.95. v is always float32 or wider.
     """
     if not isinstance(factored, bool):
         raise TypeError("factored must be True or False. To choose by leaf, use optax.partition.")

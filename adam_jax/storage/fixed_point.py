@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import namedtuple
 from collections.abc import Collection
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,8 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from adam_jax.slots import Pooled
+from adam_jax.hyperparameters import Number
+from adam_jax.slots import Bounded, Pooled
 from adam_jax.stages.base import NO_STEPS, Stage
 from adam_jax.storage import codecs, derivatives
 from adam_jax.storage.dtypes import Arrays, is_complex, is_inexact, widened
@@ -45,6 +47,16 @@ class FixedPoint:
     @property
     def fields(self) -> tuple[str, ...]:
         return (self.field, *_POOLED)
+
+    def checked_for(self, stage: Stage) -> Self:
+        """Rounding errors last as long as the average does, and in four bits they then swamp it."""
+        rate = _rate(stage, Bounded)
+        if self.name == "4bit" and not isinstance(rate, jax.core.Tracer) and np.any(rate < 0.0499):
+            raise ValueError(
+                f'state_format="4bit" is too coarse for b1={1 - np.min(rate):g}. Use a b1 of at '
+                'most 0.95, or state_format="8bit".'
+            )
+        return self
 
     def blank(self, stage: Stage) -> optax.OptState:
         return self.state_type(NO_STEPS, *[None] * len(self.fields), _v_rate(stage))
@@ -124,5 +136,9 @@ def stored_m(m: Array, dtype: np.dtype, noise: ArrayLike = HALF) -> Array:
 
 def _v_rate(stage: Stage) -> Array:
     """1 − b2. The state holds it because `convert_state` must correct Adam's v for its bias."""
-    slot = next(slot for slot in stage.slots.values() if isinstance(slot, Pooled))
-    return jnp.max(jax.lax.stop_gradient(jnp.float32(getattr(stage, slot.decay).rate)))
+    return jnp.max(jax.lax.stop_gradient(jnp.float32(_rate(stage, Pooled))))
+
+
+def _rate(stage: Stage, kind: type[Bounded | Pooled]) -> Number:
+    slot = next(slot for slot in stage.slots.values() if isinstance(slot, kind))
+    return getattr(stage, slot.decay).rate

@@ -313,7 +313,7 @@ def choose_format(stage: Stage, name: StateFormat, mean_dtype: DTypeLike | None 
         if not is_inexact(mean_dtype):
             raise ValueError(f"Moments need a floating-point dtype, but got {mean_dtype}.")
     if _is_factored(stage):
-        return FIXED_POINT[name]
+        return FIXED_POINT[name].checked_for(stage)
     if name == "4bit" and (nearest := nearest_format(stage, name)) != name:
         raise ValueError(
             f'state_format="4bit" is for factored_adamw, and cannot hold the stage '

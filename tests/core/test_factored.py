@@ -163,6 +163,21 @@ def test_what_is_refused():
         tx.update(table, tx.init(jnp.ones((128, 129))), table)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda b1: plain(0.1, b1, state_format="4bit"),
+        lambda b1: adam_jax.chain(plain(0.1, b1), state_format="4bit"),
+        lambda b1: adam_jax.chain(optax.MultiSteps(plain(0.1, b1), 2), state_format="4bit"),
+        lambda b1: optax.inject_hyperparams(plain)(0.1, b1, state_format="4bit"),
+    ],
+)
+def test_four_bits_refuse_a_long_average(make):
+    make(0.95).init(jnp.ones(3))
+    with pytest.raises(ValueError, match="too coarse for b1=0.96"):
+        make(0.96).init(jnp.ones(3))
+
+
 def test_vmap_gives_each_run_its_own_result():
     def last(b2, grads):
         return run(plain(0.1, b2=b2, state_format="4bit"), grads)[1]
