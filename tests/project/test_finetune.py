@@ -1,0 +1,232 @@
+"""examples/finetune.py, on a tiny model. The tests have eight devices."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import finetune
+import jax
+import jax.numpy as jnp
+import llama
+import numpy as np
+import pytest
+import safetensors.numpy
+import tokenizers
+
+WORDS = ["one", "two", "café", "“four”", "five", "six", "\n"]
+TEXT = " ".join(WORDS * 60)
+CONFIG = {
+    **{"model_type": "llama", "vocab_size": 16, "hidden_size": 16, "intermediate_size": 24},
+    **{"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},
+    **{"max_position_embeddings": 32, "rope_theta": 50.0, "rms_norm_eps": 0.01},
+}
+LLAMA_3 = {
+    **{"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "original_max_position_embeddings": 24,
+}
+
+
+def write_model(folder, **changes):
+    layer = {
+        **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (16,)),
+        **{"self_attn.q_proj": (32, 16), "self_attn.k_proj": (16, 16)},
+        **{"self_attn.v_proj": (16, 16), "self_attn.o_proj": (16, 32)},
+        **{"mlp.gate_proj": (24, 16), "mlp.up_proj": (24, 16), "mlp.down_proj": (16, 24)},
+    }
+    shapes = {f"model.layers.{n}.{name}": shape for n in range(2) for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens": (16, 16), "model.norm": (16,)}
+    shapes |= {} if changes.get("tie_word_embeddings") else {"lm_head": (16, 16)}
+    random = np.random.RandomState(0)
+    weights = {
+        f"{name}.weight": random.normal(len(shape) == 1, 0.3, shape).astype(jnp.bfloat16)
+        for name, shape in shapes.items()
+    }
+    folder.mkdir(exist_ok=True)
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+    vocabulary = {word: number for number, word in enumerate(["?", *WORDS])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
+    tokenizer.enable_truncation(4)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def loaded(folder):
+    model = llama.Llama.from_folder(folder)
+    return model, llama.load(folder, model.shapes("bfloat16"))
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    paths = {"model": write_model(tmp_path / "base"), "text": "text", "out": "out"}
+    numbers = {"steps": 20, "save-every": 10, "batch": 8, "context": 8, "learning-rate": 0.03}
+    options = numbers | {name: tmp_path / path for name, path in paths.items()}
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
+def refusal(arguments):
+    with pytest.raises(SystemExit) as stopped:
+        finetune.main(arguments)
+    assert "\n" not in stopped.value.code
+    return stopped.value.code
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, [1.52857, 0.14589, -0.57936, -1.74968]),
+        ({"tie_word_embeddings": True}, [0.75893, 1.05363, -2.279, -0.26261]),
+        ({"rope_scaling": LLAMA_3}, [0.39958, 1.84018, 0.53246, -0.23179]),
+        ({"rope_parameters": LLAMA_3 | {"rope_theta": 9.0}}, [0.92168, 0.01368, 0.24495, -1.63895]),
+        ({"model_type": "mistral", "sliding_window": None}, [1.52857, 0.14589, -0.57936, -1.74968]),
+    ],
+)
+@pytest.mark.sweep(3)
+def test_logits_are_those_of_transformers(changes, expected, tmp_path):
+    """The expected values are from transformers 5.27, in float32."""
+    model, params = loaded(write_model(tmp_path, **changes))
+    logits = jax.jit(model.logits)(params, np.arange(16)[None])
+    np.testing.assert_allclose(logits[0, -1, :4], expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "--optimizer factored_adamw --state-format 4bit",
+        "--optimizer optax --dtype float32 --usual-step",
+    ],
+)
+def test_it_learns_resumes_after_ctrl_c_and_writes_the_model(
+    choice, arguments, tmp_path, monkeypatch, capsys
+):
+    arguments += choice.split()
+    finetune.main([*arguments, "--out", str(tmp_path / "whole")])
+    output = capsys.readouterr().out
+    assert "GB on each of 8 device(s)" in output and " ".join(WORDS * 3) in output
+    batch_at, seen = finetune.batch_at, []
+
+    def interrupted_once(step, *rest):
+        seen.append(step)
+        if len(seen) == 13:
+            signal.raise_signal(signal.SIGINT)
+        return batch_at(step, *rest)
+
+    monkeypatch.setattr(finetune, "batch_at", interrupted_once)
+    with pytest.raises(SystemExit, match="130"):
+        finetune.main(arguments)
+    assert re.search("has --learning-rate 0.03\\.", refusal([*arguments, "--learning-rate", "1"]))
+    (tmp_path / "other").write_text(TEXT[4:], encoding="utf-8")
+    assert "has --text <" in refusal([*arguments, "--text", str(tmp_path / "other")])
+    (tmp_path / "moved").write_text(TEXT, encoding="utf-16")
+    finetune.main([*arguments, "--save-every", "7", "--text", str(tmp_path / "moved")])
+    assert seen == list(range(1, 21))
+
+    for file in (tmp_path / "whole").glob("**/*"):
+        if file.is_file() and "checkpoints" not in file.parts:
+            resumed = tmp_path / "out" / file.relative_to(tmp_path / "whole")
+            assert file.read_bytes() == resumed.read_bytes(), file
+    model, params = loaded(tmp_path / "out/model")
+    assert model.loss(params, np.arange(9)[None] % 7 + 1) < 0.1
+    assert (tmp_path / "out/loss.png").exists()
+
+
+@pytest.mark.slow
+def test_a_copy_runs_outside_the_project(arguments, tmp_path):
+    for module in finetune, llama:
+        with open(module.__file__, encoding="utf-8") as file:
+            source = file.read()
+        assert not re.search(r"(from|import) adam_jax\.", source)
+        (tmp_path / f"{module.__name__}.py").write_text(source, encoding="utf-8")
+    subprocess.run([sys.executable, "finetune.py", *arguments], cwd=tmp_path, check=True)
+    losses = json.loads((tmp_path / "out/loss.json").read_text())
+    assert losses[-1][1] < losses[0][1] / 10
+
+
+@pytest.mark.slow
+def test_both_steps_clip_and_decay_alike_and_spare_the_norms(arguments, tmp_path):
+    model, params = loaded(tmp_path / "base")
+    params = jax.tree.map(jnp.float32, params)
+    # A model whose embedding is zeros has no gradient in its layers, so only decay moves them.
+    idle = params | {"embed": 0 * params["embed"]}
+    ends = []
+    for choice in [], ["--usual-step"]:
+        init, step = finetune.make_step(
+            model, finetune.parse([*arguments, "--steps", "5", *choice])
+        )
+        step, rows = jax.jit(step), np.arange(9)[None]
+        ends.append(step(params, init(params), rows))
+        new = step(idle, init(idle), rows)[0]
+        np.testing.assert_array_equal(new["mlp_norm"], idle["mlp_norm"])
+        np.testing.assert_allclose(new["up"], idle["up"] * (1 - 0.03 * 0.1), rtol=1e-6)
+    assert ends[0][-1] > 1
+    for a, b in zip(*map(jax.tree.leaves, ends), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_text_gives_the_same_tokens_however_it_was_saved(encoding, newline, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
+    tokenizer = finetune.load_tokenizer(write_model(tmp_path), llama.Llama.from_folder(tmp_path))
+    rows = finetune.rows_of(finetune.read_text(tmp_path / "text"), tokenizer, 6)
+    np.testing.assert_array_equal(rows, [range(1, 8)] * 60)
+
+
+def test_each_row_begins_with_the_start_token(tmp_path):
+    tokenizer = finetune.load_tokenizer(write_model(tmp_path), llama.Llama.from_folder(tmp_path))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("s $A", None, [("s", 9)])
+    np.testing.assert_array_equal(finetune.rows_of(TEXT, tokenizer, 7), [[9, *range(1, 8)]] * 60)
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "message"),
+    [
+        ("text", b"one two", "has 2 tokens"),
+        ("text", b"", "has 0 tokens"),
+        ("text", "one two".encode("utf-16-le"), "Save it as UTF-8"),
+        ("base/config.json", b"{", "config.json is damaged"),
+        ("base/tokenizer.json", b"{", "tokenizer.json is missing or damaged"),
+        ("out/model/mine", b"", "would be overwritten"),
+    ],
+)
+def test_a_file_that_cannot_be_used(file, contents, message, arguments, tmp_path):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_bytes(contents)
+    assert message in refusal(arguments)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, 'model_type="gpt2"'),
+        ({"model_type": "mistral"}, "sliding_window=4096"),
+        ({"attention_bias": True}, "attention_bias=true"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, 'rope_type="yarn"'),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "lacks factor"),
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ({"num_hidden_layers": 1}, "should not have the weight model.layers.1"),
+        ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
+        ({"head_dim": 4}, r"q_proj.weight .* \[32, 16\].* \[16, 16\]"),
+    ],
+)
+def test_a_config_that_is_not_implemented_or_not_of_these_weights(changes, message, tmp_path):
+    with pytest.raises(llama.InputError, match=message):
+        loaded(write_model(tmp_path, **changes))
+
+
+def test_weights_that_were_cut_short(tmp_path):
+    file = write_model(tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(llama.InputError, match="model.safetensors is missing or damaged"):
+        loaded(tmp_path)
+
+
+def test_a_wrong_model_name(arguments, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for name in "no/such-model", "no/such/folder":
+        assert f"{name} is not a folder" in refusal([*arguments, "--model", name])
