@@ -16,6 +16,7 @@ from benchmarks.whole_step import usual_step
 CASES = [
     *(("float32", "adamw", name) for name in ("optax", "auto", "16bit", "8bit")),
     *(("bfloat16", "adamw", name) for name in ("optax", "auto", "16bit", "8bit")),
+    *(("bfloat16", "factored", name) for name in ("8bit", "4bit")),
     *(("bfloat16", recipe, "auto") for recipe in (*recipes.OPTIMIZERS[1:], *recipes.CHAINS)),
     *(("bfloat16", recipe, "optax") for recipe in ("clipped", "accumulated", "finite")),
     *(
@@ -25,8 +26,25 @@ CASES = [
 ]
 ADAMW, CLIP = adam_jax.adamw(1e-4), optax.clip_by_global_norm(1.0)
 IN_8_BITS = adam_jax.adamw(1e-4, state_format="8bit")
+ACCUMULATED = adam_jax.chain(optax.MultiSteps(IN_8_BITS, 4), state_format="16bit")
 UNCLIPPED = adam_jax.step_in_backward
 CLIPPED = functools.partial(adam_jax.step_in_backward, max_norm=1.0)
+
+
+def over_microbatches(loss, tx):
+    """The loop of docs/recipes.md, on four of them."""
+
+    def step(params, state, tokens):
+        def add(total, shift):
+            grads = optax.tree.cast(jax.grad(loss)(params, tokens + shift), "float32")
+            return optax.tree.add_scale(total, 1 / 4, grads), None
+
+        grads, _ = jax.lax.scan(add, optax.tree.zeros_like(params, "float32"), jax.numpy.arange(4))
+        return recipes.step_of(tx)(params, state, grads)
+
+    return step
+
+
 # The weights' dtype, what makes the step, and the optimizer.
 WHOLE_STEPS = {
     "Optax, float32, clipped": ("float32", usual_step, optax.chain(CLIP, optax.adamw(1e-4))),
@@ -42,6 +60,8 @@ WHOLE_STEPS = {
         usual_step,
         adam_jax.chain(CLIP, IN_8_BITS, skip_nonfinite=True),
     ),
+    "8bit, a loop over microbatches": ("bfloat16", over_microbatches, IN_8_BITS),
+    "8bit, accumulated": ("bfloat16", usual_step, ACCUMULATED),
     "in backward, auto, max_norm": ("bfloat16", CLIPPED, ADAMW),
     "in backward, 8bit": ("bfloat16", UNCLIPPED, IN_8_BITS),
     "in backward, 8bit, max_norm": ("bfloat16", CLIPPED, IN_8_BITS),
@@ -55,11 +75,7 @@ WHOLE_STEPS = {
         CLIPPED,
         adam_jax.factored_adamw(1e-4, state_format="4bit"),
     ),
-    "in backward, 8bit, accumulated": (
-        "bfloat16",
-        UNCLIPPED,
-        adam_jax.chain(optax.MultiSteps(IN_8_BITS, 4), state_format="16bit"),
-    ),
+    "in backward, 8bit, accumulated": ("bfloat16", UNCLIPPED, ACCUMULATED),
     "in backward, 8bit, offloaded, max_norm": (
         "bfloat16",
         CLIPPED,

@@ -37,16 +37,20 @@ OPTIMIZERS = {
     "adafactor": adafactor,
 }
 # b1, and the factor by which one gradient is too large.
-SETTINGS = {"defaults": (0.9, 1.0), "b1=0.99": (0.99, 1.0), "spike": (0.9, 1000.0)}
+SETTINGS = {
+    "defaults": (0.9, 1.0),
+    "b1=0.95": (0.95, 1.0),
+    "b1=0.99": (0.99, 1.0),
+    "spike": (0.9, 1000.0),
+}
+REFUSED = ("b1=0.99", "4bit")
 
 
 def trainer(problem: Problem, make, b1: float, spike: float):
     """A function from a rate and a seed to the held-out loss. It compiles once."""
-    steps, examples = problem.steps, len(problem.training[0])
-    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 10, steps)
 
     def optimizer(rate):
-        return make(lambda t: rate * shape(t), b1)
+        return make(lambda t: rate * problem.schedule(t), b1)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, batch, rate, factor):
@@ -59,10 +63,9 @@ def trainer(problem: Problem, make, b1: float, spike: float):
     def train(rate: float, seed: int) -> float:
         params = jax.tree.map(jnp.array, problem.init(jax.random.key(seed)))
         state = optimizer(rate).init(params)
-        order = np.resize(np.random.default_rng(seed).permutation(examples), (steps, problem.batch))
-        for t, rows in enumerate(order):
-            batch = [array[rows] for array in problem.training]
-            params, state = step(params, state, batch, rate, spike if t == steps // 4 else 1.0)
+        for t, batch in enumerate(problem.batches(seed)):
+            factor = spike if t == problem.steps // 4 else 1.0
+            params, state = step(params, state, batch, rate, factor)
         return float(np.nan_to_num(evaluate(params, *problem.held_out), nan=np.inf))
 
     return train
@@ -80,14 +83,15 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path, help="holds mnist/ and imdb/; default: download")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", default="defaults", help='a regex on names like "MLP spike 4bit"')
+    parser.add_argument("--rate", type=float, help="use this one, and search no grid")
     options = parser.parse_args()
     load = functools.cache(lambda name: PROBLEMS[name](options.data_dir))
     print("| Problem | Setting | Optimizer | Best rate | Mean loss | Each seed |")
     for case in itertools.product(PROBLEMS, SETTINGS, OPTIMIZERS):
-        if re.search(options.only, " ".join(case)):
+        if re.search(options.only, " ".join(case)) and case[1:] != REFUSED:
             problem = load(case[0])
             train = trainer(problem, OPTIMIZERS[case[2]], *SETTINGS[case[1]])
-            rate = best_rate(train, problem.rate)
+            rate = options.rate or best_rate(train, problem.rate)
             losses = [train(rate, seed) for seed in range(options.seeds)]
             each = ", ".join(f"{loss:.4f}" for loss in losses)
             print(

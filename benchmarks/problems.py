@@ -3,16 +3,20 @@
 import collections
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import huggingface_hub
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from tokenizers import Tokenizer
 
 from adam_jax.paper import data, models
 from benchmarks.llama import Llama
+from examples import llama
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
@@ -26,11 +30,26 @@ class Problem(NamedTuple):
     steps: int
     rate: float  # Where the search for the best rate starts.
 
+    @property
+    def schedule(self) -> optax.Schedule:
+        """The rate, as a share of its peak."""
+        return optax.warmup_cosine_decay_schedule(0.0, 1.0, self.steps // 10, self.steps)
+
+    def batches(self, seed: int) -> Iterator[list[np.ndarray]]:
+        order = np.random.default_rng(seed).permutation(len(self.training[0]))
+        for rows in np.resize(order, (self.steps, self.batch)):
+            yield [array[rows] for array in self.training]
+
+
+def shuffled_reviews(data_dir: Path | None) -> list[np.ndarray]:
+    """The texts of each split."""
+    return [np.random.default_rng(0).permutation(split.inputs) for split in data.reviews(data_dir)]
+
 
 @functools.cache
 def words_of_reviews(data_dir: Path | None, vocabulary: int) -> list[list[list[int]]]:
     """The shuffled reviews of each split. 0 stands for any rare word."""
-    splits = [np.random.default_rng(0).permutation(s.inputs) for s in data.reviews(data_dir)]
+    splits = shuffled_reviews(data_dir)
     texts = [[re.findall(r"[a-z']+|[.,!?]", text.lower()) for text in split] for split in splits]
     common = collections.Counter(word for text in texts[0] for word in text)
     index = {word: number for number, (word, _) in enumerate(common.most_common(vocabulary - 1), 1)}
@@ -48,6 +67,32 @@ def language_model(data_dir: Path | None, batch: int) -> Problem:
     splits = _rows(training, rows, 33), _rows(held_out, 1024, 33)
     init = functools.partial(model.init, "float32")
     return Problem(init, model.loss, *splits, batch, rows // batch, 3e-3)
+
+
+@functools.cache
+def fine_tune(data_dir: Path | None) -> Problem:
+    """The last layer of SmolLM2-135M, on reviews. It chooses among the tokens that they use."""
+    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "*.safetensors"]
+    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    model = llama.Llama.from_folder(folder)
+    weights = llama.load(folder, model.shapes("float32"))
+    text = "\n\n".join(shuffled_reviews(data_dir)[0][:200])
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    rows = np.reshape(tokens[: 320 * 129], (320, 129))
+    used, targets = np.unique(rows[:, 1:], return_inverse=True)
+    head, scale = weights["embed"][used], weights["final_norm"]
+    early, last = ({n: weights[n][part] for n in llama.STACKED} for part in (slice(-1), -1))
+    frozen = jax.jit(lambda x, layers: jax.lax.scan(model.layer, x, layers)[0])
+    inputs = np.concatenate(
+        [frozen(weights["embed"][r], early) for r in np.split(rows[:, :-1], 80)]
+    )
+
+    def loss(params, x, targets):
+        logits = model.normalized(model.layer(x, params)[0], scale) @ head.T
+        return cross_entropy(logits, targets).mean()
+
+    splits = ((inputs[part], targets[part]) for part in (slice(256), slice(256, None)))
+    return Problem(lambda key: last, loss, *splits, 1, 256, 1e-3)
 
 
 def rare_rows(data_dir: Path | None) -> Problem:
@@ -99,6 +144,7 @@ def autoencoder(data_dir: Path | None) -> Problem:
 PROBLEMS = {
     "language model, small batch": functools.partial(language_model, batch=8),
     "language model, large batch": functools.partial(language_model, batch=64),
+    "fine-tune": fine_tune,
     "MLP": mlp,
     "rare rows": rare_rows,
     "full batch": autoencoder,

@@ -1,7 +1,6 @@
 """Trains real models with each state format and weight dtype, beside Optax."""
 
 import argparse
-import collections
 import functools
 import itertools
 import re
@@ -17,6 +16,7 @@ from adam_jax.paper import data, models
 from adam_jax.paper.classifier import accuracy
 from adam_jax.paper.training import train
 from benchmarks import precision
+from benchmarks.problems import words_of_reviews
 from benchmarks.workloads import Transformer
 
 WORDS, CONTEXT, BATCH = 2000, 32, 16
@@ -50,15 +50,11 @@ def optimizer(name: str, steps: int, spike=1.0, **betas):
 
 def language_model(data_dir: Path | None, steps: int):
     """Word-level, on shuffled reviews. Gives the loss on reviews that it has not seen."""
-    splits = [
-        np.random.default_rng(0).permutation(split.inputs) for split in data.reviews(data_dir)
-    ]
-    texts = [re.findall(r"[a-z']+|[.,!?]", " ".join(split).lower()) for split in splits]
-    common = collections.Counter(texts[0]).most_common(WORDS - 1)
-    index = {word: number for number, (word, _) in enumerate(common, 1)}
     training, held_out = (
-        np.array([index.get(word, 0) for word in text[: rows * (CONTEXT + 1)]]).reshape(rows, -1)
-        for text, rows in zip(texts, (steps * BATCH, 4096), strict=True)
+        np.concatenate(texts)[: rows * (CONTEXT + 1)].reshape(rows, -1)
+        for texts, rows in zip(
+            words_of_reviews(data_dir, WORDS), (steps * BATCH, 4096), strict=True
+        )
     )
     model = Transformer(64, 2, WORDS)
     loss = jax.jit(functools.partial(model.apply, method="loss"))

@@ -64,6 +64,8 @@ def make(recipe: str, contender: str, rate):
         case "sgd" | "radam":  # At a rate that makes their first step as long as the others'.
             momentum = {"momentum": 0.9} if recipe == "sgd" else {}
             return getattr(library, recipe)(100 * rate, **momentum, **options)
+        case "factored":
+            return adam_jax.factored_adamw(rate, weight_decay=0.1, **options) if ours else adamw()
         case "lamb":
             return library.lamb(100 * rate, **options)
         case "lp_adam":  # Optax has none, but p = 2 is Adam.

@@ -20,7 +20,9 @@ from benchmarks import contenders, recipes, report, workloads
 from benchmarks.contenders import Case
 
 ALL = ("auto", "16bit", "8bit")
+FACTORED = ("8bit", "4bit")
 OTHERS = (*recipes.OPTIMIZERS[1:], *recipes.CHAINS)
+INTERFACES = ("eager", "jit", "scan", "vmap", "flax")
 DTYPES = ("float32", "bfloat16")
 PROBE_BYTES = 2**28
 TOLERANCE = {"float32": 1e-3, "16bit": 0.05, "8bit": 0.25}
@@ -36,6 +38,7 @@ def cases(preset: str) -> list[Case]:
                 for name in ("clipped", "finite", "foreign")
             ),
             Case("850M", "donated", "master", "bfloat16", ("8bit",)),
+            Case("850M", "donated", "factored", "bfloat16", FACTORED),
         ]
     large = ["25M", "250M"]
     small = ["tiny", "1.8M", "1000 leaves"]
@@ -43,6 +46,7 @@ def cases(preset: str) -> list[Case]:
         *(Case(tree, "donated", formats=ALL) for tree in small + large),
         *(Case(tree, "donated", dtype="bfloat16", formats=ALL) for tree in large),
         Case("25M", "donated", dtype="bfloat16", formats=("float32",)),
+        Case("25M", "donated", "factored", "bfloat16", FACTORED),
         # On their own, as their large temporaries slow down whatever a CPU runs next.
         *(Case("25M", "donated", dtype=dtype, formats=peers) for dtype in DTYPES if peers),
         *(Case(tree, "eager") for tree in [*small, "25M"]),
@@ -60,6 +64,8 @@ def cases(preset: str) -> list[Case]:
             *(Case("25M", way, formats=ALL[1:]) for way in ("jit", "scan", "flax")),
             *(Case("25M", way, dtype="bfloat16") for way in ("jit", "scan", "flax")),
             Case("1.8M", "vmap", dtype="bfloat16", formats=ALL),
+            *(Case(tree, "donated", "factored", "bfloat16", FACTORED) for tree in small[:2]),
+            *(Case("1.8M", way, "factored", "bfloat16", FACTORED) for way in INTERFACES),
             *(Case("1000 leaves", way) for way in ("jit", "scan")),
             *(Case("25M", "donated", name, "bfloat16") for name in OTHERS),
         ]
@@ -90,6 +96,9 @@ def _memory_probe():
 
 def _check_same_step(case: Case, field: dict[str, contenders.Contender]) -> dict[str, float]:
     moves = {name: contender.first_step() for name, contender in field.items()}
+    if case.optimizer == "factored":  # It is another algorithm, so it is held to its own float32.
+        grads = workloads.random_tree(case.tree, case.dtype, seed=1)
+        moves["optax"] = contenders.in_jax(case, "float32", grads).first_step()
     errors = {
         name: float(np.linalg.norm(move - moves["optax"]) / np.linalg.norm(moves["optax"]))
         for name, move in moves.items()

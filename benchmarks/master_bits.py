@@ -1,0 +1,95 @@
+"""Shows when master bits help: bfloat16 training with and without them, beside float32."""
+
+import argparse
+import functools
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import adam_jax
+from benchmarks.problems import PROBLEMS, Problem
+from benchmarks.recipes import step_of
+
+# The problem, the rate, and the dtype of the first weights.
+CASES = [
+    *(
+        ("fine-tune", rate, start)
+        for start in ("bfloat16", "float32")
+        for rate in (1e-6, 1e-5, 1e-4)
+    ),
+    ("MLP", 1e-3, "float32"),
+    ("full batch", 3e-3, "float32"),
+]
+
+
+def first_weights(problem: Problem, dtype: str):
+    """In float32. As a float32 checkpoint has, they get low bits if they came without any."""
+    rounded = optax.tree.cast(
+        optax.tree.cast(problem.init(jax.random.key(0)), "bfloat16"), "float32"
+    )
+    if dtype == "bfloat16":
+        return rounded
+
+    def anywhere_nearby(x, uniform):
+        return x + (uniform - 0.5) * 2**16 * jnp.spacing(x)
+
+    noise = optax.tree.random_like(jax.random.key(0), rounded, jax.random.uniform)
+    return jax.tree.map(anywhere_nearby, rounded, noise)
+
+
+def final_losses(problem: Problem, rate: float, start) -> dict[str, float]:
+    def loss(params, *batch):
+        return problem.loss(optax.tree.cast(params, "float32"), *batch)
+
+    def train(tx, dtype, load=lambda state, params: (params, state)):
+        @functools.partial(jax.jit, donate_argnums=(0, 1))
+        def step(params, state, batch):
+            return step_of(tx)(params, state, jax.grad(loss)(params, *batch))
+
+        params = jax.tree.map(lambda x: jnp.array(x, dtype), start)
+        params, state = load(tx.init(params), params)
+        for batch in problem.batches(0):
+            params, state = step(params, state, batch)
+        return params, state
+
+    def schedule(t):
+        return rate * problem.schedule(t)
+
+    params, state = train(
+        adam_jax.chain(adam_jax.adam(schedule), master_bits=24),
+        "bfloat16",
+        functools.partial(adam_jax.load_master_weights, weights=start),
+    )
+    weights = {
+        "start": start,
+        "float32": train(optax.adam(schedule), "float32")[0],
+        "default": train(adam_jax.adam(schedule), "bfloat16")[0],
+        "24 bits, the weights": params,
+        "24 bits, the masters": adam_jax.master_weights(state, params),
+    }
+    evaluate = jax.jit(loss)
+    return {name: float(evaluate(x, *problem.held_out)) for name, x in weights.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data-dir", type=Path, help="holds mnist/ and imdb/; default: download")
+    parser.add_argument(
+        "--only", default="", help='a regex on names like "fine-tune 1e-06 float32"'
+    )
+    options = parser.parse_args()
+    print("Each loss has its share of float32's fall.")
+    for name, rate, dtype in CASES:
+        if re.search(options.only, case := f"{name} {rate:g} {dtype}"):
+            problem = PROBLEMS[name](options.data_dir)
+            found = final_losses(problem, rate, first_weights(problem, dtype))
+            fall = found["start"] - found["float32"]
+            cells = (f"{n}: {x:.4f}, {(found['start'] - x) / fall:.1%}" for n, x in found.items())
+            print(f"| {case} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
