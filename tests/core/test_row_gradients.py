@@ -389,7 +389,8 @@ def test_shard_map_inside_the_loss():
 @pytest.mark.parametrize("recipe", ["step", "parallel_step"])
 def test_the_data_parallel_recipes_match_one_device(recipe):
     page, manual = Path(__file__).parents[2] / "docs/rows.md", {}
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))), manual)
+    examples = re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
+    exec("\n".join(example for example in examples if "nnx" not in example), manual)
     assert manual["mesh"].size == 8
     batches = np.random.default_rng(0).integers(0, 20, (3, 16))
 

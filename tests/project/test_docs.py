@@ -39,12 +39,42 @@ def assert_bfloat16_follows_float32(tx, params):
     np.testing.assert_allclose(actual @ expected / (expected @ expected), 1, atol=0.04)
 
 
+def unrolled(params):
+    layers = {f"layer_{n}": jax.tree.map(lambda x, n=n: x[n], params["layers"]) for n in range(2)}
+    return {"embed": params["embed"], "head": params["head"], **layers}
+
+
+def assert_stacking_changes_nothing(tx, params):
+    @jax.jit
+    def moved(start, grads):
+        end, _ = jax.lax.fori_loop(0, 8, lambda _, c: step(tx, *c, grads), (start, tx.init(start)))
+        return optax.tree.sub(end, start)
+
+    random = np.random.default_rng(0)
+
+    def drawn(like):  # Each layer has a size of its own, which a shared norm would show.
+        sizes = random.lognormal(size=like.shape[:1] + (1,) * (like.ndim - 1))
+        return np.float32(random.normal(0, 0.1, like.shape) * sizes)
+
+    start, grads = (jax.tree.map(drawn, params) for _ in "ab")
+    actual, expected = unrolled(moved(start, grads)), moved(unrolled(start), unrolled(grads))
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(a - b) <= 0.02 * np.linalg.norm(b)
+
+
+def headings(page):
+    titles = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
-    for link in re.findall(r"\]\((?!http|#)([^)#\s]+)[)#]", re.sub(r"(?s)```.*?```", "", text)):
-        assert (page.parent / link).exists(), link
+    for link in re.findall(r"\]\((?!http)(\S+?)\)", re.sub(r"(?s)```.*?```", "", text)):
+        file, _, heading = link.partition("#")
+        target = page.parent / (file or page.name)
+        assert target.exists() and (not heading or heading in headings(target)), link
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if "import torch" in example:
             pytest.importorskip("torch")
@@ -54,6 +84,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
             assert_bfloat16_follows_float32(
                 names["tx"], params if optax.tree.size(params) > 999 else jnp.ones(4096)
             )
+            if page.name == "recipes.md":
+                assert_stacking_changes_nothing(names["tx"], params)
 
 
 @pytest.mark.parametrize(
