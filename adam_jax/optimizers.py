@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 from optax import ScalarOrSchedule
 
@@ -134,12 +135,13 @@ def factored_adamw(
 
         v_row = b2·v_row + (1 − b2)·mean(g², along each row)
         v_col = b2·v_col + (1 − b2)·mean(g², along each column)
-        v = v_row·v_col / mean(v_row)
+        v = max(v_row·v_col / mean(v_row), min(v_row, v_col) / 4)
         n = clip(g / max(√(v/c2), eps), ±√(c2 / (1 − b2)))
         m = b1·m + (1 − b1)·n
         update = −learning_rate · (m/c1 + weight_decay·θ)
 
     v is Adafactor's (Shazeer and Stern, 2018), and the order LaProp's (Ziyin et al., 2020). The
+    floor keeps a spike in a few elements from more than doubling the steps of the others, and the
     clip is the most that n could be with a whole v. m is then stored within ±4, or ±1 in `"4bit"`.
 
     The matrix is a leaf's last two axes, if both are 128 or longer. Otherwise a leaf with three
@@ -147,12 +149,16 @@ def factored_adamw(
     arguments are those of `adamw`, but for these.
 
     Args:
-        factored: If false, every leaf keeps a whole v.
+        factored: If false, every leaf keeps a whole v. Use it, through `optax.partition`, where a
+            leaf only looks like a matrix, as the stacked biases of 128 experts do.
         state_format: How m is stored: `"8bit"`, which `"auto"` also gives, `"4bit"`, `"16bit"` or
-            `"float32"`. `"4bit"` refuses a b1 above 0.95. v is always float32 or wider.
+            `"float32"`. `"4bit"` refuses a b1 above 0.95, though it cannot check a traced one. v is
+            always float32 or wider.
     """
     if not isinstance(factored, bool):
         raise TypeError("factored must be True or False. To choose by leaf, use optax.partition.")
+    if jnp.ndim(b2) or jnp.ndim(eps):
+        raise ValueError("Elements share v here, so b2 and eps must be scalars.")
     moments = StagePart.of(FactoredMoments(b1, b2, eps, factored), state_format)
     decay = StagePart.of(WeightDecay(weight_decay), mask=mask)
     stages = moments, decay, learning_rate_stage(learning_rate)

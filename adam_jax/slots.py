@@ -1,4 +1,4 @@
-"""The kinds of state that a stage can declare. Each is one array for every leaf."""
+"""The kinds of state that a stage can declare. Each is an array for a leaf."""
 
 import dataclasses
 from typing import ClassVar
@@ -56,13 +56,6 @@ class Norm(Size):
     """A fading norm of past gradients. It takes the `decay` and `bounds` of `MeanSquare`."""
 
     power = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Bounded(Slot):
-    """A moving average of values whose size is about 1, which fixed point can hold."""
-
-    decay: str
 
 
 class Pooled(MeanSquare):

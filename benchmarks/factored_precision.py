@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -47,17 +48,17 @@ def last_updates_of_torchao(b1: float, grads: np.ndarray) -> np.ndarray:
     return np.array(updates[-LAST:])
 
 
-def distances(b1: float, grads: np.ndarray) -> dict[str, float]:
+def distances(b1: float, grads: np.ndarray) -> Iterator[str]:
+    """How far each update is from Adam's, and its gain along Adam's, which shows any bias."""
     found = {"Adam": last_updates(optax.adam(1.0, b1), grads)}
     for name in "float32", "8bit", "4bit":
         found[name] = last_updates(adam_jax.factored_adamw(1.0, b1, state_format=name), grads)
     if importlib.util.find_spec("torchao"):
         found["torchao"] = last_updates_of_torchao(b1, grads)
-    pairs = [("8bit", "float32"), ("4bit", "float32"), *((name, "Adam") for name in [*found][1:])]
-    return {
-        f"{a} from {b}": np.linalg.norm(found[a] - found[b]) / np.linalg.norm(found[b])
-        for a, b in pairs
-    }
+    for name in [*found][1:]:
+        a, b = found[name], found["Adam"]
+        distance, gain = np.linalg.norm(a - b) / np.linalg.norm(b), np.vdot(a, b) / np.vdot(b, b)
+        yield f"{name}: {distance:.0%}, gain {gain:.2f}"
 
 
 def main() -> None:
@@ -65,10 +66,10 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path, help="holds imdb/; default: download")
     real = real_gradients(parser.parse_args().data_dir)
     noise = np.random.default_rng(0).standard_normal(real.shape, np.float32)
-    for label, grads in ("noise", noise), ("a language model", real):
+    kinds = {"noise": noise, "a language model": real, "steady": noise[[0] * STEPS]}
+    for label, grads in kinds.items():
         for b1 in 0.9, 0.95:
-            cells = (f"{name}: {x:.0%}" for name, x in distances(b1, grads).items())
-            print(f"| {label} | b1 = {b1} | {' | '.join(cells)} |", flush=True)
+            print(f"| {label} | b1 = {b1} | {' | '.join(distances(b1, grads))} |", flush=True)
 
 
 if __name__ == "__main__":

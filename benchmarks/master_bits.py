@@ -26,18 +26,9 @@ CASES = [
 
 
 def first_weights(problem: Problem, dtype: str):
-    """In float32. As a float32 checkpoint has, they get low bits if they came without any."""
-    rounded = optax.tree.cast(
-        optax.tree.cast(problem.init(jax.random.key(0)), "bfloat16"), "float32"
-    )
-    if dtype == "bfloat16":
-        return rounded
-
-    def anywhere_nearby(x, uniform):
-        return x + (uniform - 0.5) * 2**16 * jnp.spacing(x)
-
-    noise = optax.tree.random_like(jax.random.key(0), rounded, jax.random.uniform)
-    return jax.tree.map(anywhere_nearby, rounded, noise)
+    """In float32. SmolLM2 comes in bfloat16, so a factor near 1 gives it low bits to lose."""
+    weights = problem.init(jax.random.key(0))
+    return weights if dtype == "bfloat16" else optax.tree.scale(1.013, weights)
 
 
 def final_losses(problem: Problem, rate: float, start) -> dict[str, float]:

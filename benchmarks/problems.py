@@ -66,7 +66,22 @@ def language_model(data_dir: Path | None, batch: int) -> Problem:
     training, held_out = words_of_reviews(data_dir, model.words)
     splits = _rows(training, rows, 33), _rows(held_out, 1024, 33)
     init = functools.partial(model.init, "float32")
-    return Problem(init, model.loss, *splits, batch, rows // batch, 3e-3)
+    return Problem(init, model.loss, *splits, batch, rows // batch, 1.5e-3)
+
+
+def with_heads(data_dir: Path | None) -> Problem:
+    """The same model, whose attention kernels have an axis of heads, as Flax's do."""
+    problem = language_model(data_dir, batch=64)
+
+    def reshaped(params, *last_axes):
+        layers = params["layers"]
+        kernels = {n: layers[n].reshape(2, 128, *last_axes) for n in ("query", "key", "value")}
+        return params | {"layers": layers | kernels}
+
+    return problem._replace(
+        init=lambda key: reshaped(problem.init(key), 2, 64),
+        loss=lambda params, rows: problem.loss(reshaped(params, 128), rows),
+    )
 
 
 @functools.cache
@@ -92,7 +107,7 @@ def fine_tune(data_dir: Path | None) -> Problem:
         return cross_entropy(logits, targets).mean()
 
     splits = ((inputs[part], targets[part]) for part in (slice(256), slice(256, None)))
-    return Problem(lambda key: last, loss, *splits, 1, 256, 1e-3)
+    return Problem(lambda key: last, loss, *splits, 1, 256, 5e-4)
 
 
 def rare_rows(data_dir: Path | None) -> Problem:
@@ -123,7 +138,7 @@ def mlp(data_dir: Path | None) -> Problem:
     def loss(params, images, labels):
         return cross_entropy(model.apply(params, images), labels).mean()
 
-    return Problem(init, loss, training, held_out, 128, len(training.labels) // 128, 1e-3)
+    return Problem(init, loss, training, held_out, 128, len(training.labels) // 128, 4e-3)
 
 
 def autoencoder(data_dir: Path | None) -> Problem:
@@ -138,12 +153,13 @@ def autoencoder(data_dir: Path | None) -> Problem:
         decoded = jnp.tanh(jnp.tanh(x @ params[0]) @ params[1]) @ params[2]
         return ((decoded - x) ** 2).sum(1).mean()
 
-    return Problem(init, loss, images, images, 256, 500, 3e-3)
+    return Problem(init, loss, images, images, 256, 500, 1.2e-2)
 
 
 PROBLEMS = {
     "language model, small batch": functools.partial(language_model, batch=8),
     "language model, large batch": functools.partial(language_model, batch=64),
+    "language model, with heads": with_heads,
     "fine-tune": fine_tune,
     "MLP": mlp,
     "rare rows": rare_rows,

@@ -110,7 +110,7 @@ def factored_adam(g, axes=None, b1=0.9, b2=0.999, eps=1e-8, limit=4.0):
         v = v.mean(-1, keepdims=True)
     elif axes:
         rows, columns, both = (v.mean(axis, keepdims=True) for axis in (*axes, axes))
-        v = rows * columns / both
+        v = np.maximum(rows * columns / both, np.minimum(rows, columns) / 4)
     largest = np.sqrt(c2 / (1 - b2))
     means = [0.0]
     for n in np.clip(g / np.maximum(np.sqrt(v / c2), eps), -largest, largest):

@@ -12,11 +12,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from adam_jax.checkpoints import factoring, matching
-from adam_jax.checkpoints.entries import Entry, read_both
+from adam_jax.checkpoints.entries import FACTORED, Entry, read_both
 from adam_jax.checkpoints.matching import difference
 from adam_jax.storage import placement
 from adam_jax.storage.dtypes import is_complex, is_narrow
-from adam_jax.storage.fixed_point import stored_m
+from adam_jax.storage.fixed_point import POOLED, stored_m
 from adam_jax.storage.formats import MOMENTS_8BIT
 from adam_jax.storage.rounding import HALF, round_moment
 from adam_jax.trees import Names
@@ -66,7 +66,7 @@ def convert_state(
             return source
         if target.role == "low bits":
             return dataclasses.replace(target, array=_no_low_bits(target, sources))
-        if target.role == "b2":
+        if target.role == "setting":
             return _fresh(target)
         if target.role == "data":
             factoring.check_same_means(target, paired)
@@ -113,6 +113,11 @@ def convert_state(
 
 def _to_reset(target: Entry, reset: Callable[[str], ArrayLike] | None) -> ArrayLike:
     chosen = False if reset is None or target.role == "scale" else reset(target.label)
+    if target.kind == FACTORED and target.name[0] in POOLED:
+        # A mean is reset only together with all that it averages.
+        shape = jnp.shape(target.array)
+        axes = [axis for axis in (-1, -2)[: jnp.ndim(chosen)] if shape[axis:][:1] == (1,)]
+        chosen = jnp.all(chosen, axes, keepdims=True) if axes else chosen
     return chosen if jnp.ndim(chosen) or isinstance(chosen, jax.core.Tracer) else bool(chosen)
 
 
@@ -128,6 +133,7 @@ def _fitting_scale(moments: Iterable[Iterable[Array]]) -> Array:
 def _check_asked_for(missing: list[Entry], lost: list[Entry], add: bool, drop: bool) -> None:
     new, old = (", ".join(entry.label for entry in found[:4]) for found in (missing, lost))
     if missing and lost and not (add and drop):
+        factoring.check_not_unfactored(missing, lost)
         raise difference(
             f"`state` has no {new}, and `like` has no {old}. If these are the same arrays, rename "
             "them in the checkpoint. Only if they may be lost, pass add=True and drop=True"

@@ -15,7 +15,7 @@ from jax import Array
 
 from adam_jax.storage import placement
 from adam_jax.storage.dtypes import widen
-from adam_jax.storage.fixed_point import factored_field, loaded_m
+from adam_jax.storage.fixed_point import POOLED, SETTINGS, factored_field, loaded_m
 from adam_jax.storage.formats import PACKED, Packed, declared_kind
 from adam_jax.storage.master import Master24State, Master32State
 from adam_jax.trees import Names, names, unboxed
@@ -24,12 +24,12 @@ from adam_jax.trees import Names, names, unboxed
 ACCUMULATED = "inner_opt_state"
 _LABELLED = {"inner_states", "hyperparams_states"}
 _WRAPPED = {ACCUMULATED, "inner_state", "fast_state", "base_optimizer_state", *_LABELLED}
-FACTORED = frozenset({"m", "v", "v_row", "v_col", "v_rate"})
+FACTORED = frozenset({"m", *POOLED, *SETTINGS})
 # Beside these fields alone, a count is one of steps.
 _COUNTED = {"mu", "nu", "nu_max", "ema", "hyperparams", *FACTORED}
 _LOW_BITS = {*Master24State._fields, *Master32State._fields}
 
-Role: TypeAlias = Literal["data", "steps", "rounding", "low bits", "scale", "b2"]
+Role: TypeAlias = Literal["data", "steps", "rounding", "low bits", "scale", "setting"]
 Nesting: TypeAlias = set[tuple[frozenset[str], str]]  # A node's fields, and one that holds a state.
 
 
@@ -157,8 +157,8 @@ def _arrays(tree: optax.Params, template: Entry) -> Iterator[list[Entry]]:
 def _role(field: str, own: set[str], fields: Mapping[str, object], packed: bool) -> Role:
     if packed and field == "mu_scale":
         return "scale"
-    if field == "v_rate" and factored_field(fields):
-        return "b2"
+    if field in SETTINGS and factored_field(fields):
+        return "setting"
     if list(fields) == [field]:
         if field in ("rounding_count", "rounding_step"):
             return "rounding"
@@ -192,7 +192,7 @@ def read_moments(state: optax.OptState) -> tuple[optax.Params, optax.Params]:
     """Returns m and v, in float32 or wider and without bias correction, from any format.
 
     Each has the structure of the params. For `adamax`, the second is u. The state may be a
-    chain's or a wrapper's, and must hold one such pair.
+    chain's or a wrapper's, and must hold one such pair. `factored_adamw` has none.
     """
 
     def has_moments(node: object) -> bool:
@@ -201,7 +201,10 @@ def read_moments(state: optax.OptState) -> tuple[optax.Params, optax.Params]:
 
     found = list(filter(has_moments, jax.tree.leaves(state, is_leaf=has_moments)))
     if len(found) != 1:
-        raise ValueError(f"The state holds {len(found)} pairs of moments. Pass the part with one.")
+        raise ValueError(
+            f"The state holds {len(found)} pairs of moments. Pass the part with one. "
+            "The state of factored_adamw has none."
+        )
     (node,) = found
     layout = jax.tree.structure(getattr(node, next(iter(PACKED.keys() & node._fields), "mu")))
     values = [entry for held in entries(unboxed(node), set()) for entry in held]

@@ -11,11 +11,10 @@ from adam_jax.checkpoints.entries import FACTORED, Entry
 from adam_jax.checkpoints.matching import difference
 from adam_jax.hyperparameters import Decay, Number
 from adam_jax.storage.dtypes import widen
-from adam_jax.storage.fixed_point import stored_m
+from adam_jax.storage.fixed_point import POOLED, SETTINGS, stored_m
 from adam_jax.storage.formats import NORM_8BIT
-from adam_jax.storage.pooling import mean_to
-
-_EPS = 1e-8  # The state does not say. It matters only for gradients that are about this small.
+from adam_jax.storage.pooling import capped, mean_to
+from adam_jax.trees import Names
 
 
 def from_adam(
@@ -31,11 +30,12 @@ def from_adam(
         count = made.setdefault(factored[m.part, ("count",)], counts[mu.part])
         if not matching.are_known_equal([count.value(), counts[mu.part].value()]):
             raise difference(f"{count.label} and {counts[mu.part].label} would have to become one")
-        b2 = _b2(factored[m.part, ("v_rate",)], mu, sources)
-        c2 = b2.at(jnp.float32(count.value())).correction
-        for field in "m", "v", "v_row", "v_col":
+        v_rate, eps = (factored[m.part, (name,)].array for name in SETTINGS)
+        _check_settings(v_rate, eps, mu, sources)
+        c2 = Decay(v_rate).at(jnp.float32(count.value())).correction
+        for field in "m", *POOLED:
             if target := factored.get((m.part, (field, *m.name[1:]))):
-                made[target] = dataclasses.replace(target, array=_factored(target, mu, nu, c2))
+                made[target] = dataclasses.replace(target, array=_factored(target, mu, nu, c2, eps))
     return made, {source for pair in moments.values() for source in pair}
 
 
@@ -45,9 +45,19 @@ def check_same_means(target: Entry, paired: dict[Entry, Entry]) -> None:
         (other.part, other.name) == (target.part, ("m", *target.name[1:])) for other in paired
     ):
         raise difference(
-            f"`state` has no {target.label}, as it factors that weight in another way. Keep "
-            "`factored` as it was, or name the weight in `reset`"
+            f"`state` has no {target.label}, as it factors that weight in another way, which "
+            "depends on its shape and on `factored`. To start it anew, use `reset` and drop=True"
         )
+
+
+def check_not_unfactored(missing: list[Entry], lost: list[Entry]) -> None:
+    weights = {entry.name[1:] for entry in lost if entry.is_fixed_point}
+    for entry in missing:
+        if entry.name[0] == "mu" and entry.name[1:] in weights:
+            raise difference(
+                f"factored state cannot give Adam's {entry.label}. Pass add=True and drop=True to "
+                "start the moments anew"
+            )
 
 
 def _adams_moments(
@@ -74,24 +84,27 @@ def _adams_moments(
     }
 
 
-def _b2(v_rate: Entry, mu: Entry, sources: list[Entry]) -> Decay:
-    if isinstance(v_rate.array, jax.ShapeDtypeStruct):
+def _check_settings(v_rate: Array, eps: Array, mu: Entry, sources: list[Entry]) -> None:
+    if isinstance(v_rate, jax.ShapeDtypeStruct):
         raise ValueError("Factoring needs b2, which `like` holds. Pass optimizer.init(params).")
-    for source in sources:  # Under `inject_hyperparams`, the run goes on with its own b2.
-        is_b2 = source.name == ("hyperparams", "b2") and mu.part[: len(source.part)] == source.part
-        if is_b2 and abs(1 - source.value() - v_rate.array) > 1e-6:
-            raise difference(f"{source.label} is {source.value():g}. Make `like` with that b2")
-    return Decay(v_rate.array)
+    # Under `inject_hyperparams`, the run goes on with its own values.
+    expected: dict[Names, Array] = {("hyperparams", "b2"): 1 - v_rate, ("hyperparams", "eps"): eps}
+    for source in sources:
+        is_around = source.name in expected and mu.part[: len(source.part)] == source.part
+        if is_around and not jnp.isclose(source.value(), expected[source.name], 1e-6, 0):
+            raise difference(f"{source.label} is {source.value():g}. Make `like` with that value")
 
 
-def _factored(target: Entry, mu: Entry, nu: Entry, c2: Number) -> Array:
+def _factored(target: Entry, mu: Entry, nu: Entry, c2: Number, eps: Number) -> Array:
     shape, v = target.array.shape, widen(nu.value())
     if target.array.dtype == bool:  # The leaf is not optimized.
         return target.array
     if len(shape) != v.ndim or any(a not in (1, b) for a, b in zip(shape, v.shape, strict=True)):
         raise difference(f"{nu.label} has the shape {v.shape}. Resize it in a call of its own")
-    v = jnp.minimum(v, jnp.finfo(v.dtype).max / 4)  # Optax's may have overflowed.
+    v = capped(v)  # Optax's may have overflowed.
     if not target.is_fixed_point:
         return mean_to(shape, v)
     root_v = jnp.sqrt(v / jnp.where(c2 > 0, c2, 1))
-    return stored_m(widen(mu.value()) / (root_v + _EPS), target.array.dtype)
+    return stored_m(
+        widen(mu.value()) / jnp.maximum(root_v + eps, jnp.finfo(v.dtype).tiny), target.array.dtype
+    )

@@ -19,6 +19,7 @@ from adam_jax.storage.fixed_point import FixedPoint
 from adam_jax.storage.formats import Format, Packed
 from adam_jax.storage.noise import Noise
 from adam_jax.storage.writers import Writer
+from adam_jax.trees import Shape
 
 
 @jax.tree_util.register_dataclass
@@ -125,6 +126,15 @@ def _nan_unless_finite(g: Array) -> Array:
     return 0 * g
 
 
+def _check_pooled_shapes(stage: Stage, old: Arrays, shape: Shape) -> None:
+    found = {name: x.shape for name, x in old.items() if isinstance(stage.slots[name], Pooled)}
+    if found != stage._pooled_shapes(shape):
+        raise ValueError(
+            f"The state factors a weight of the shape {shape} in another way. Use the value of "
+            "`factored` that made it, and do not split a matrix with shard_map."
+        )
+
+
 class _Slots:
     """Loads one stage's state for one leaf, and collects what the stage keeps."""
 
@@ -139,12 +149,14 @@ class _Slots:
         self.bound, self.noise, self.g, self.proceed = bound, noise, g, proceed
         kinds = bound.stage.slots
         powers = {name: slot.power for name, slot in kinds.items() if isinstance(slot, Size)}
+        # These are the sizes that have the gradient's shape.
         self.sizes = [name for name in powers if not isinstance(kinds[name], Pooled)]
         self.old = self._widened(bound.format.load(stored, bound.old_scalars))
+        _check_pooled_shapes(bound.stage, self.old, g.shape)
         self.stored = dict(stored)
         self.kept: Arrays = {}
         self.input = _limited(g, max(powers.values()), bound.format) if powers else g
-        if stored and not self.sizes:  # Otherwise `keep` adds this to the sizes.
+        if stored and not powers:  # Otherwise the sizes get this term.
             self.input += _nan_unless_finite(g)
 
     def keep(self, **values: Array) -> Values:

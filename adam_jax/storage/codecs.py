@@ -84,7 +84,7 @@ def decode_8bit(word: jax.Array, power: int) -> Pair:
 
 
 def fixed_point_limit(dtype: DTypeLike) -> float:
-    """A steady gradient takes m to 1, and the first one of a rare row to 3.2 at the defaults."""
+    """Adam's steady step is 1. The first gradient of a rare row takes m to 3.2 at the defaults."""
     return 1.0 if dtype == jnp.int4 else 4.0
 
 

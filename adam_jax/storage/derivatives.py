@@ -54,7 +54,7 @@ def guarded(old: Array, new: Array, sources: optax.Params) -> Array:
     """
     refuse(
         "Cannot differentiate across steps through packed optimizer state, as integers carry "
-        'no derivative. Use state_format="auto" or "float32".',
+        'no derivative. Use state_format="float32".',
         old,
     )
     return _depending_on(new, sources)

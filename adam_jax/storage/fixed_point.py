@@ -13,19 +13,20 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from adam_jax.hyperparameters import Number
-from adam_jax.slots import Bounded, Pooled
 from adam_jax.stages.base import NO_STEPS, Stage
+from adam_jax.stages.factored import FactoredMoments
 from adam_jax.storage import codecs, derivatives
 from adam_jax.storage.dtypes import Arrays, is_complex, is_inexact, widened
 from adam_jax.storage.noise import Noise
 from adam_jax.storage.rounding import HALF
 
-_POOLED = ("v", "v_row", "v_col")
+POOLED = ("v", "v_row", "v_col")
+# 1 − b2 and eps. `convert_state` needs them to turn Adam's moments into these.
+SETTINGS = ("v_rate", "v_eps")
 
 
 def _layout(name: str, m_field: str) -> type:
-    return namedtuple(name, ["count", m_field, *_POOLED, "v_rate"], module=__name__)
+    return namedtuple(name, ["count", m_field, *POOLED, *SETTINGS], module=__name__)
 
 
 # Each has a field name of its own, so that a checkpoint of another cannot be restored.
@@ -42,16 +43,20 @@ class FixedPoint:
     field: str  # The one that holds m.
     integer: type | None
     largest_gradient = math.inf
-    largest_exponent = math.inf
+    largest_exponent = 128
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return (self.field, *_POOLED)
+        return (self.field, *POOLED)
 
-    def checked_for(self, stage: Stage) -> Self:
+    def checked_for(self, stage: FactoredMoments) -> Self:
         """Rounding errors last as long as the average does, and in four bits they then swamp it."""
-        rate = _rate(stage, Bounded)
-        if self.name == "4bit" and not isinstance(rate, jax.core.Tracer) and np.any(rate < 0.0499):
+        rate = stage.b1.rate
+        if (
+            self.name == "4bit"
+            and not isinstance(rate, jax.core.Tracer)
+            and np.any(1 - rate > 0.95)
+        ):
             raise ValueError(
                 f'state_format="4bit" is too coarse for b1={1 - np.min(rate):g}. Use a b1 of at '
                 'most 0.95, or state_format="8bit".'
@@ -59,16 +64,16 @@ class FixedPoint:
         return self
 
     def blank(self, stage: Stage) -> optax.OptState:
-        return self.state_type(NO_STEPS, *[None] * len(self.fields), _v_rate(stage))
+        return self.state_type(NO_STEPS, *[None] * len(self.fields), **_settings(stage))
 
     def scalars(self, state: optax.OptState) -> Arrays:
-        return {"v_rate": state.v_rate}
+        return {name: getattr(state, name) for name in SETTINGS}
 
     def next_scalars(self, old: Arrays, stage: Stage, t: Array, grads: optax.Updates) -> Arrays:
-        rate = _v_rate(stage)
+        new = _settings(stage)
         if self.integer:
-            rate = derivatives.guarded(old["v_rate"], rate, (grads, stage))
-        return {"v_rate": rate}
+            new["v_rate"] = derivatives.guarded(old["v_rate"], new["v_rate"], (grads, stage))
+        return new
 
     def dtype(self, field: str, weight_dtype: np.dtype) -> np.dtype:
         if is_complex(weight_dtype):
@@ -111,6 +116,7 @@ FIXED_POINT = {
         FixedPoint("float32", FactoredMomentsState, "m", None),
         FixedPoint("16bit", Factored16BitState, "m_16bit", jnp.int16),
         FixedPoint("8bit", Factored8BitState, "m_8bit", jnp.int8),
+        # Under a name of its own, so that a chain can tell that it may choose another.
         FixedPoint("auto", Factored8BitState, "m_8bit", jnp.int8),
         FixedPoint("4bit", Factored4BitState, "m_4bit", jnp.int4),
     )
@@ -134,11 +140,7 @@ def stored_m(m: Array, dtype: np.dtype, noise: ArrayLike = HALF) -> Array:
     return jnp.clip(m, -limit, limit).astype(dtype)
 
 
-def _v_rate(stage: Stage) -> Array:
-    """1 − b2. The state holds it because `convert_state` must correct Adam's v for its bias."""
-    return jnp.max(jax.lax.stop_gradient(jnp.float32(_rate(stage, Pooled))))
-
-
-def _rate(stage: Stage, kind: type[Bounded | Pooled]) -> Number:
-    slot = next(slot for slot in stage.slots.values() if isinstance(slot, kind))
-    return getattr(stage, slot.decay).rate
+def _settings(stage: Stage) -> Arrays:
+    assert isinstance(stage, FactoredMoments)
+    values = zip(SETTINGS, (stage.b2.rate, stage.eps), strict=True)
+    return {name: jax.lax.stop_gradient(jnp.float32(x)) for name, x in values}

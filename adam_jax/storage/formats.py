@@ -13,8 +13,9 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from adam_jax.slots import Bounded, Mean, MeanSquare, Size, Slot
+from adam_jax.slots import Mean, MeanSquare, Size, Slot
 from adam_jax.stages.base import NO_STEPS, Stage, checked_blank_state
+from adam_jax.stages.factored import FactoredMoments
 from adam_jax.storage import codecs, derivatives
 from adam_jax.storage.dtypes import Arrays, cast, is_complex, is_inexact, is_narrow, widened
 from adam_jax.storage.fixed_point import (
@@ -292,14 +293,10 @@ def _pair_format(slots: Mapping[str, Slot], name: StateFormat) -> Packed | None:
     return MOMENTS_16BIT if name == "16bit" else None
 
 
-def _is_factored(stage: Stage) -> bool:
-    return any(isinstance(slot, Bounded) for slot in stage.slots.values())
-
-
 def nearest_format(stage: Stage, name: StateFormat) -> StateFormat:
     """`name`, or the smallest format that can hold the stage if that one cannot."""
     narrowable = any(isinstance(slot, Size) or not slot.precise for slot in stage.slots.values())
-    if name not in ("8bit", "4bit") or not narrowable or _is_factored(stage):
+    if name not in ("8bit", "4bit") or not narrowable or isinstance(stage, FactoredMoments):
         return name
     return "8bit" if _pair_format(stage.slots, "8bit") else "16bit"
 
@@ -312,7 +309,7 @@ def choose_format(stage: Stage, name: StateFormat, mean_dtype: DTypeLike | None 
             raise ValueError(f"state_format={name!r} sets how mu is stored, so leave mu_dtype out.")
         if not is_inexact(mean_dtype):
             raise ValueError(f"Moments need a floating-point dtype, but got {mean_dtype}.")
-    if _is_factored(stage):
+    if isinstance(stage, FactoredMoments):
         return FIXED_POINT[name].checked_for(stage)
     if name == "4bit" and (nearest := nearest_format(stage, name)) != name:
         raise ValueError(

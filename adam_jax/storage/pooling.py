@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from adam_jax.storage.dtypes import Arrays, widen, widened
+from adam_jax.storage.dtypes import Arrays, widen
 from adam_jax.storage.placement import apart_on_a_cpu
 from adam_jax.trees import Shape
 
@@ -18,11 +18,13 @@ def mean_to(shape: Shape, x: Array) -> Array:
 
 
 def mean_squares_to(shapes: dict[str, Shape], g: Array) -> Arrays:
-    """`mean_to` for g² and each shape. It stops where that of a limited gradient would."""
+    """`mean_to` of g², for each shape."""
     # If the means shared a term, a CPU would store it in float32 for them.
-    copies = apart_on_a_cpu(dict.fromkeys(shapes, g))
-    largest = 2.0 ** (jnp.finfo(widened(g.dtype)).maxexp - 2)
-    return {
-        name: jnp.minimum(mean_to(shapes[name], x * x), largest)
-        for name, x in widen(copies).items()
-    }
+    copies = widen(apart_on_a_cpu(dict.fromkeys(shapes, g)))
+    # x − x is NaN for an infinite gradient, which then differs from a square that has overflowed.
+    return {name: capped(mean_to(shapes[name], x * x + (x - x))) for name, x in copies.items()}
+
+
+def capped(mean_square: Array) -> Array:
+    """At most the square of 2⁶³, to which the kernel limits gradients."""
+    return jnp.minimum(mean_square, 2.0**126)

@@ -74,11 +74,8 @@ def _factored_adamw(rate, weight_decay, mask=None, b2=0.999, eps=1e-8):
 
     def normalized(g, v):
         if v.ndim == 3:
-            v = (
-                v.mean(1, keepdims=True)
-                * v.mean(2, keepdims=True)
-                / (v.mean((1, 2), keepdims=True) + 1e-37)
-            )
+            rows, columns, both = (v.mean(axis, keepdims=True) for axis in (2, 1, (1, 2)))
+            v = jnp.maximum(rows * columns / (both + 1e-37), jnp.minimum(rows, columns) / 4)
         return g / jnp.maximum(jnp.sqrt(v), eps)
 
     def update(grads, state, _):

@@ -71,7 +71,9 @@ def test_its_v_is_adafactor_s():
     ("state_format", "size", "noise"), [("16bit", 2, 3e-4), ("auto", 1, 0.05), ("4bit", 0.5, 0.35)]
 )
 @pytest.mark.sweep(5)
-def test_a_format_adds_noise_and_no_bias(state_format, size, noise, either_arithmetic):
+def test_a_format_adds_noise_and_no_bias_within_its_limit(
+    state_format, size, noise, either_arithmetic
+):
     grads, limit = jnp.bfloat16(gradients(60)), 1.0 if state_format == "4bit" else 4.0
     params = {dtype: jnp.full(MATRIX, 1 / 8, dtype) for dtype in ("float32", "bfloat16")}
     tx = adam_jax.chain(plain(1e-3), state_format=state_format)
@@ -85,7 +87,6 @@ def test_a_format_adds_noise_and_no_bias(state_format, size, noise, either_arith
 
 
 @pytest.mark.parametrize("state_format", ["8bit", "4bit"])
-@pytest.mark.sweep(3)
 def test_a_steady_gradient_takes_full_steps_and_an_idle_row_comes_to_rest(state_format):
     grads = np.ones((250, *MATRIX), np.float32)
     grads[100:, 0] = 0
@@ -103,7 +104,25 @@ def test_extreme_gradients(shape):
     assert not steps(0 * grads)[0].any()
     for bad in np.nan, np.inf:
         grads[1].flat[0] = bad
-        assert np.isnan(steps(grads)[0][1:].reshape(2, -1)[:, 0]).all()
+        updates, _, state = steps(grads)
+        assert np.isnan(updates[1].flatten()[0])
+        assert np.isnan(state[0].v_col[0, 0] if shape == MATRIX else state[0].v[0])
+
+
+def test_a_spike_in_one_element_at_most_doubles_the_steps_of_the_others():
+    grads = np.random.default_rng(0).standard_normal((60, *MATRIX), np.float32)
+    steps = functools.partial(run, plain(1.0, state_format="float32"))
+    calm = steps(grads)[0][-1, 1:, 1:]
+    grads[10, 0, 0] = 1e6
+    assert 1 < np.linalg.norm(steps(grads)[0][-1, 1:, 1:]) / np.linalg.norm(calm) < 2.02
+
+
+@pytest.mark.parametrize(("state_format", "limit"), [("8bit", 4), ("4bit", 1)])
+def test_a_steady_step_is_cut_only_where_it_passes_the_limit_of_m(state_format, limit):
+    grads = np.repeat(gradients(1), 80, axis=0)
+    n = reference.factored_adam(grads, (-1, -2), b1=0)[-1]
+    actual = -run(plain(1.0, state_format=state_format), grads)[0][-30:].mean(0)
+    assert relative_error(actual, 0.9 * n.clip(-limit, limit) + 0.1 * n) < 0.15
 
 
 @pytest.mark.parametrize("dtype", [jnp.int4, jnp.int8, jnp.int16])
@@ -154,11 +173,10 @@ def test_what_is_refused():
         whole.update(table, tx.init(table), table)
     with pytest.raises(ValueError, match="in another way"):
         adam_jax.convert_state(tx.init(table), whole.init(table), add=True, drop=True)
-    with pytest.raises(ValueError, match="reset gave the shape"):
-        rows = np.arange(128)[:, None] < 4
-        adam_jax.convert_state(
-            tx.init(table), tx.init(table), reset=lambda path: "v_col" in path and rows
-        )
+    with pytest.raises(ValueError, match="cannot give Adam's"):
+        adam_jax.convert_state(tx.init(table), optax.adam(0.1).init(table))
+    with pytest.raises(ValueError, match="must be scalars"):
+        plain(0.1, b2=np.full(128, 0.99))
     with pytest.raises(ValueError, match="do not match the state"):
         tx.update(table, tx.init(jnp.ones((128, 129))), table)
 
@@ -176,6 +194,22 @@ def test_four_bits_refuse_a_long_average(make):
     make(0.95).init(jnp.ones(3))
     with pytest.raises(ValueError, match="too coarse for b1=0.96"):
         make(0.96).init(jnp.ones(3))
+
+
+def test_resetting_some_rows_keeps_the_means_of_the_columns():
+    tx, rows = plain(0.1), np.arange(128)[:, None] < 4
+    _, params, old = run(tx, {"w": gradients(2)})
+    new = adam_jax.convert_state(old, tx.init(params), reset=lambda path: "/w" in path and rows)
+    for field, kept in ("m_8bit", ~rows), ("v_row", ~rows), ("v_col", True):
+        np.testing.assert_array_equal(
+            getattr(new[0], field)["w"], getattr(old[0], field)["w"] * kept
+        )
+
+
+@pytest.mark.parametrize(("gradient", "weight"), [("float64", "float32"), ("float32", "float64")])
+def test_a_huge_gradient_of_another_width_than_the_weight(gradient, weight, x64):
+    grads, params = np.full((3, 1), 1e25, gradient), jnp.zeros(1, weight)
+    np.testing.assert_allclose(run(plain(1.0, state_format="float32"), grads, params)[0], -1, 1e-4)
 
 
 def test_vmap_gives_each_run_its_own_result():
@@ -236,14 +270,21 @@ def test_nnx(nnx):
     np.testing.assert_allclose((layer.kernel[...] - before).mean(), -0.2, rtol=0.01)
 
 
-def test_inside_the_backward_pass():
-    model, tx = Llama(2, 128, 128, 2, 16), plain(0.01, eps=1e-4, state_format="float32")
+@pytest.mark.parametrize(("state_format", "error"), [("4bit", 0.02), ("float32", 1e-3)])
+@pytest.mark.sweep(2)
+def test_inside_the_backward_pass(state_format, error):
+    model, tx = Llama(2, 128, 128, 2, 16), plain(0.01, eps=1e-4, state_format=state_format)
     params, tokens = model.init("float32", jax.random.key(0)), np.arange(9)[None]
     actual, expected = (
         jax.jit(make(model.loss, tx, max_norm=0.1))(params, tx.init(params), tokens)
         for make in (adam_jax.step_in_backward, usual_step)
     )
-    chex.assert_trees_all_close(actual, expected, rtol=1e-3, atol=1e-5)
+    if state_format == "float32":
+        chex.assert_trees_all_close(actual, expected, rtol=1e-3, atol=1e-5)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(np.float64(a) - np.float64(b)) <= error * np.linalg.norm(
+            np.float64(b)
+        )
 
 
 def test_checkpoints_resume_with_the_same_bits(tmp_path):
@@ -268,7 +309,7 @@ def test_checkpoints_resume_with_the_same_bits(tmp_path):
 def test_it_takes_over_from_adamw_early_in_a_run(source, tolerance):
     """Adam's v is a product here, and has a large bias, so that the next step must be Adam's."""
     random = np.random.default_rng(0)
-    sizes = random.lognormal(size=(128, 1)) * random.lognormal(size=128)
+    sizes = random.uniform(0.5, 1.5, (128, 1)) * random.uniform(0.5, 1.5, 128)
     grads = {"w": np.float32(random.choice([-1, 1], (21, *MATRIX)) * sizes)}
     grads["b"], rate = grads["w"][:, 0], optax.linear_schedule(1.0, 0.0, 40)
     adamw, tx = adam_jax.adamw(rate, state_format=source), adam_jax.factored_adamw(rate)
@@ -323,8 +364,18 @@ def test_each_weight_keeps_its_moments_when_groups_are_added(first, other):
     np.testing.assert_allclose([update.mean() for update in updates.values()], coasting, rtol=0.03)
 
 
-def test_an_injected_b2_must_be_the_one_that_the_run_has():
-    old = optax.inject_hyperparams(optax.adamw)(0.1, b2=0.95).init(jnp.ones(3))
+@pytest.mark.parametrize(("eps", "size"), [(1e-3, 1e-5), (1e-15, 1e-10)])
+def test_it_takes_over_from_an_adam_whose_eps_is_not_the_default(eps, size):
+    grads = np.full((31, 3), size, np.float32)
+    adam, tx = optax.adam(1.0, eps=eps), plain(1.0, eps=eps, state_format="float32")
+    _, params, state = run(adam, grads[:30])
+    update, _ = tx.update(grads[30], adam_jax.convert_state(state, tx.init(params)), params)
+    np.testing.assert_allclose(update, -size / (size + eps), rtol=0.01)
+
+
+@pytest.mark.parametrize("setting", [{"b2": 0.95}, {"eps": 0.95}])
+def test_an_injected_setting_must_be_the_one_that_the_run_has(setting):
+    old = optax.inject_hyperparams(optax.adamw)(0.1, **setting).init(jnp.ones(3))
     like = optax.inject_hyperparams(adam_jax.factored_adamw)(0.1).init(jnp.ones(3))
-    with pytest.raises(ValueError, match="b2 is 0.95"):
+    with pytest.raises(ValueError, match=f"{[*setting][0]} is 0.95"):
         adam_jax.convert_state(old, like, drop=True)

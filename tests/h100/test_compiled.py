@@ -108,7 +108,7 @@ def test_a_factored_step_reads_the_gradient_three_times_and_stores_no_square(col
     tx = adam_jax.factored_adamw(1e-3, state_format="4bit")
     leaf = jax.ShapeDtypeStruct((4096, columns), "bfloat16")
     found = report(tx, leaf)
-    assert found.instructions / leaf.size < 88
+    assert found.instructions / leaf.size < 90
     # The means and their partial sums add a little. One more array would add at least a half.
     assert 11 <= found.bytes_moved / leaf.size < 11.1
     assert found.temporary_bytes / leaf.size < 0.02

@@ -74,7 +74,7 @@ def test_each_contender_for_factored_adamw_descends(name):
         40,
         0.1,
     )
-    assert factored.trainer(problem, factored.OPTIMIZERS[name], 0.9, 1.0)(0.1, 0) < 0.1
+    assert factored.trainer(problem, factored.OPTIMIZERS[name], factored.Setting())(0.1, 0) < 0.1
 
 
 @pytest.mark.slow
