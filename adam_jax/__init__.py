@@ -40,7 +40,7 @@ from adam_jax.transforms import (
     scale_by_moments,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Context",

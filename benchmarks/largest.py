@@ -70,7 +70,7 @@ def main() -> None:
     print("| Optimizer | Layers | Billions | Compiled, GB | Peak, GB | Seconds a step | Losses |")
     for name, (choice, _) in CONTENDERS.items():
         if re.search(own.only, name):
-            arguments = ["--batch", "1", "--context", "32", *choice.split(), *rest]
+            arguments = ["--batch=1", "--context=32", "--max-norm=0", *choice.split(), *rest]
             # A process has only one peak.
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 row = pool.apply(measure, (arguments, own.gigabytes * 1e9))
