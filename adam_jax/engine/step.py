@@ -36,7 +36,7 @@ def step(
     trees.check_leaves(grads, "grads")
     grads, params = placement.fetched(trees.arrays_only((grads, params)))
     old = pipeline.split(state)
-    if params is None and pipeline.writer.rounds:
+    if params is None and pipeline.writer.needs_weights:
         check_weights_are_wide(pipeline, grads, state)
     updates, summed, rows = row_inputs.merge_tree(grads, params, indices, pad=pipeline.has_foreign)
     skips = old.skips

@@ -192,16 +192,14 @@ def test_rounding_without_params_is_refused(dtype):
         adam_jax.sgd(0.1),
         adam_jax.chain(optax.adam(0.1)),
         optax.chain(adam_jax.scale_by_adam(), adam_jax.scale_by_learning_rate(0.1)),
+        optax.chain(adam_jax.scale_by_adam(), adam_jax.scale_by_learning_rate(lambda t: 0.1)),
     ):
         with pytest.raises(
             ValueError, match=r"update\(grads, state, params\).*round_updates=False"
         ):
             tx.update(weights, tx.init(weights))
-    for tx, size in [
-        (adam_jax.adam(0.1, round_updates=False), -0.1),
-        (adam_jax.scale_by_adam(), 1),
-    ]:
-        np.testing.assert_allclose(mean(tx.update(weights, tx.init(weights))[0]), size, rtol=0.01)
+    tx = adam_jax.adam(0.1, round_updates=False)
+    np.testing.assert_allclose(mean(tx.update(weights, tx.init(weights))[0]), -0.1, rtol=0.01)
 
 
 @pytest.mark.parametrize("dtype", [*NARROW, jnp.float8_e4m3fn])
