@@ -9,6 +9,7 @@ import re
 import resource
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +36,10 @@ def random_weights(like: jax.ShapeDtypeStruct) -> jax.Array:
     return drawn().block_until_ready()
 
 
-def measure(arguments: list[str], budget: float) -> str:
-    """Takes as many of Llama 7B's layers as compile to within the budget."""
+def measure(arguments: list[str], share: float) -> str:
+    """Takes as many of Llama 7B's layers as compile to within a share of the memory."""
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    budget = share * (jax.devices()[0].memory_stats() or {}).get("bytes_limit", host)
     options = finetune.parse(["--text", "none", "--steps", str(STEPS), *arguments])
 
     @functools.cache
@@ -63,8 +66,7 @@ def measure(arguments: list[str], budget: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to the example.")
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
-    parser.add_argument("--gigabytes", type=float, default=0.85 * memory, help="for the step")
+    parser.add_argument("--share", type=float, default=0.85, help="of the memory, for the step")
     parser.add_argument("--only", default="", help='a regex on names like "Optax, float32"')
     own, rest = parser.parse_known_args()
     print("| Optimizer | Layers | Billions | Compiled, GB | Peak, GB | Seconds a step | Losses |")
@@ -72,8 +74,8 @@ def main() -> None:
         if re.search(own.only, name):
             arguments = ["--batch=1", "--context=32", "--max-norm=0", *choice.split(), *rest]
             # A process has only one peak.
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                row = pool.apply(measure, (arguments, own.gigabytes * 1e9))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                row = pool.submit(measure, arguments, own.share).result()
             print(f"| {name} | {row} |", flush=True)
 
 

@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import charset_normalizer
+import bs4
 import huggingface_hub
 import jax
 import llama
@@ -39,6 +39,7 @@ OPTIMIZERS = {
     "factored_adamw": adam_jax.factored_adamw,
 }
 FORMATS = ["auto", "float32", "16bit", "8bit", "4bit"]
+ENCODINGS = ["utf-8", "utf-16le", "utf-16be", "windows-1252"]
 LARGEST_TEXT = 200 * 2**20
 FREE_TO_CHANGE = {"out", "save_every", "usual_step"}  # When a run resumes.
 
@@ -53,12 +54,12 @@ def make_step(model: Llama, options: argparse.Namespace) -> tuple[Callable, Call
         mask=lambda params: {name: not name.endswith("norm") for name in params},
         **({"state_format": options.state_format} if ours else {}),
     )
-    max_norm = options.max_norm or None
-    clips = options.usual_step and max_norm
-    clip = optax.clip_by_global_norm(max_norm) if clips else optax.identity()
-    tx = (adam_jax if ours else optax).chain(clip, adamw)
+    chain, max_norm = (adam_jax if ours else optax).chain, options.max_norm or None
     if not options.usual_step:
+        tx = chain(optax.identity(), adamw)  # The state is then that of the usual step.
         return tx.init, adam_jax.step_in_backward(model.loss, tx, max_norm=max_norm)
+
+    tx = chain(optax.clip_by_global_norm(max_norm) if max_norm else optax.identity(), adamw)
 
     def usual_step(params: optax.Params, state: optax.OptState, rows: Array) -> tuple:
         loss, grads = jax.value_and_grad(model.loss)(params, rows)
@@ -122,10 +123,18 @@ def load_tokenizer(folder: Path, model: Llama) -> Tokenizer:
 def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_TEXT:
         raise InputError(f"{path} is over {LARGEST_TEXT >> 20} MiB. Use a part of it.")
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None or "\0" in str(text):
+    if path.stat().st_size < 4:
+        raise InputError(f"{path} is empty, or nearly. Use a longer text.")
+    # This goes by the byte-order mark, and otherwise takes the first encoding that fits.
+    read = bs4.UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    if (
+        read.original_encoding not in ENCODINGS
+        or read.contains_replacement_characters
+        or "\0" in read.unicode_markup
+    ):
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", str(text))
+    print(f"Reading {path} as {read.original_encoding}.")
+    return re.sub(r"\r\n?", "\n", read.unicode_markup)
 
 
 def rows_of(text: str, tokenizer: Tokenizer, context: int) -> np.ndarray:
@@ -135,7 +144,8 @@ def rows_of(text: str, tokenizer: Tokenizer, context: int) -> np.ndarray:
     tokens = np.concatenate(
         [np.int32(tokenizer.encode(piece, add_special_tokens=False).ids) for piece in pieces]
     )
-    start = np.int32(tokenizer.encode("").ids[:1])
+    sample = tokenizer.encode("a")
+    start = np.int32(sample.ids[: sample.special_tokens_mask.index(0)])
     count = len(tokens) // (length := context + 1 - len(start))
     if count < 2:
         raise InputError(
@@ -151,8 +161,22 @@ def batch_at(step: int, rows: np.ndarray, size: int) -> np.ndarray:
     return rows[order.take(np.arange((step - 1) * size, step * size) % len(rows))]
 
 
+def fingerprint(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def reading_checkpoint(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        message = f"{out / 'checkpoints'} is damaged, or another program's. Choose a new --out."
+        raise InputError(message) from error
+
+
 def check_same(settings: dict[str, object], saved: dict[str, object], out: Path) -> None:
     if changed := [name for name, value in settings.items() if value != saved.get(name)]:
+        changed = [name for name in changed if name != "text"] or changed  # Others change its rows.
         names = ", ".join(f"--{name.replace('_', '-')} {saved.get(name)}" for name in changed)
         raise InputError(f"The run in {out} has {names}. Go back to that, or choose a new --out.")
 
@@ -174,18 +198,25 @@ def train(
 ) -> tuple[optax.Params, list[tuple[int, float]]]:
     """The last weights, and the held-out loss at eleven steps."""
     settings = {name: x for name, x in vars(options).items() if name not in FREE_TO_CHANGE}
-    settings["text"] = f"<tokens with the hash {hashlib.sha256(rows).hexdigest()[:12]}>"
+    settings["text"] = f"<tokens {fingerprint(np.vstack([rows, held_out]).tobytes())}>"
+    settings["model"] += f" <config {fingerprint(repr(model).encode())}>"
     keep_one = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
-    manager = ocp.CheckpointManager(options.out.resolve() / "checkpoints", options=keep_one)
-    if done := manager.latest_step() or 0:
-        notes = manager.metadata(done).custom_metadata
-        check_same(settings, notes["settings"], options.out)
-    elif (options.out / "model").exists():
-        raise InputError(f"{options.out / 'model'} would be overwritten. Choose a new --out.")
+    manager = ocp.CheckpointManager(
+        options.out.resolve() / "checkpoints",
+        options=keep_one,
+        item_handlers=ocp.StandardCheckpointHandler(),
+    )
+    if (done := manager.latest_step()) is not None:
+        with reading_checkpoint(options.out):
+            notes = manager.metadata(done).custom_metadata
+            saved, losses = notes["settings"], notes["losses"]
+        check_same(settings, saved, options.out)
+    if done != options.steps and (options.out / "model").exists():
+        raise InputError(f"{options.out / 'model'} would be overwritten. Move it away.")
 
     init, take_step = compile_step(model, options)
     gigabytes, devices = peak_bytes(take_step) / 1e9, jax.device_count()
-    print(f"A step needs {gigabytes:.2f} GB on each of {devices} device(s).", flush=True)
+    print(f"A step needs {gigabytes:.3g} GB on each of {devices} device(s).", flush=True)
 
     @jax.jit
     def evaluate(params: optax.Params) -> Array:
@@ -193,11 +224,11 @@ def train(
 
     like = take_step.out_info[:2]
     if done:
-        params, state = manager.restore(done, args=ocp.args.StandardRestore(like))
-        losses = notes["losses"]
+        with reading_checkpoint(options.out):
+            params, state = manager.restore(done, args=ocp.args.StandardRestore(like))
     else:
         params = llama.load(find_model(options.model, ["model*.safetensors"]), like[0])
-        state, losses = init(params), [(0, float(evaluate(params)))]
+        done, state, losses = 0, init(params), [(0, float(evaluate(params)))]
         if not math.isfinite(losses[0][1]):
             raise InputError(f"The weights of {options.model} are damaged: its loss is not finite.")
 
@@ -209,7 +240,9 @@ def train(
             if step in np.linspace(0, options.steps, 11, dtype=int):
                 losses.append((step, float(evaluate(params))))
             if not np.isfinite([loss, norm, losses[-1][1]]).all():
-                raise InputError(f"The run diverged at step {step}. Try a lower --learning-rate.")
+                raise InputError(
+                    f"The run diverged at step {step}. Try a lower --learning-rate, in a new --out."
+                )
             steps.set_postfix(loss=float(loss), held_out=losses[-1][1])
             stop = bool(interrupted)
             if stop or step % options.save_every == 0 or step == options.steps:
@@ -240,15 +273,17 @@ def finetune(options: argparse.Namespace) -> None:
     text = read_text(options.text)
     folder = find_model(options.model, llama.SMALL_FILES)
     model = Llama.from_folder(folder)
-    if options.context > model.max_position_embeddings:
-        raise InputError(f"--context must be at most {model.max_position_embeddings}.")
+    if options.context > model.longest_context:
+        raise InputError(f"--context must be at most {model.longest_context}.")
     tokenizer = load_tokenizer(folder, model)
     rows = rows_of(text, tokenizer, options.context)
     rows, held_out = np.split(rows, [-np.clip(len(rows) // 10, 1, options.held_out)])
 
     params, losses = train(model, rows, held_out, options)
 
-    llama.save(params, folder, options.out / "model")
+    if not (options.out / "model").exists():  # It gets that name only once it is whole.
+        llama.save(params, folder, options.out / "model.partial")
+        (options.out / "model.partial").rename(options.out / "model")
     (options.out / "loss.json").write_text(json.dumps(losses))
     figure = Figure(layout="constrained")
     figure.add_subplot(xlabel="step", ylabel="held-out loss").plot(*np.transpose(losses), "o-")

@@ -1,6 +1,7 @@
 """A Llama with stacked layers, which reads and writes the folders of `transformers`."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -13,7 +14,11 @@ import safetensors.numpy
 from jax import Array
 from jax.typing import DTypeLike
 
-SMALL_FILES = ["*config.json", "*token*", "*.index.json", "*.jinja", "vocab.json", "merges.txt"]
+SMALL_FILES = [
+    *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+]
 # Each weight's name in a checkpoint. One with a {} has a layer's number there.
 NAMES = {
     "embed": "model.embed_tokens.weight",
@@ -31,14 +36,22 @@ IMPLEMENTED = {
     "architectures": [None, ["LlamaForCausalLM"], ["MistralForCausalLM"]],
     "hidden_act": ["silu"],
     "rope_type": ["default", "llama3"],
-    "sliding_window": [None],
+    **dict.fromkeys(["rope_parameters", "rope_scaling"], [None]),  # Once their keys are taken out.
     **dict.fromkeys(["attention_bias", "mlp_bias", "rope_interleaved"], [False]),
     "attention_dropout": [0],
 }
+LLAMA_3_ROPE = ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"]
 # Settings that do not change what the model computes.
 HARMLESS = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "initializer_range"),
-    *("use_cache", "pretraining_tp", "transformers_version", "transformers.js_config"),
+    *(
+        "use_cache",
+        "return_dict",
+        "gradient_checkpointing",
+        "pretraining_tp",
+        "transformers_version",
+        "transformers.js_config",
+    ),
     *("_name_or_path", "is_llama_config"),
 }
 
@@ -65,10 +78,11 @@ class Llama(NamedTuple):
     num_key_value_heads: int | None = None
     head_dim: int | None = None
     max_position_embeddings: int = 2048
+    sliding_window: int | None = None  # Not implemented, so it limits the context.
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     rope_theta: float = 10_000.0
-    # These are for the rope_type "llama3".
+    rope_type: str = "default"
     factor: float | None = None
     low_freq_factor: float | None = None
     high_freq_factor: float | None = None
@@ -79,20 +93,35 @@ class Llama(NamedTuple):
         config = read_json(path := folder / "config.json")
         if config.get("model_type") == "mistral":
             config.setdefault("sliding_window", 4096)
-        for name in "rope_parameters", "rope_scaling":
-            config |= config.pop(name, None) or {}
+        rope_key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
+        if isinstance(rope := config.get(rope_key), dict) and config.keys().isdisjoint(
+            LLAMA_3_ROPE
+        ):
+            config |= {rope_key: None, **rope}
+        known = {*cls._fields, *HARMLESS}
         refused = [
             f"{name}={json.dumps(value)}"
             for name, value in {"model_type": None, **config}.items()
-            if name not in {*cls._fields, *HARMLESS} and value not in IMPLEMENTED.get(name, [])
+            if (value not in IMPLEMENTED[name] if name in IMPLEMENTED else name not in known)
         ]
         if refused:
-            raise InputError(f"llama.py does not implement {', '.join(refused)}, in {path}.")
-        needed = cls._fields[:5] + cls._fields[-4:] * (config.get("rope_type") == "llama3")
+            raise InputError(
+                f"llama.py does not implement {', '.join(refused)}, in {path}. If a setting does "
+                "not change what the model computes, add it to HARMLESS there."
+            )
+        needed = [name for name in cls._fields if name not in cls._field_defaults]
+        needed += LLAMA_3_ROPE if config.get("rope_type") == "llama3" else []
         if missing := [name for name in needed if not config.get(name)]:
             raise InputError(f"{path} lacks {', '.join(missing)}. Get it again.")
-        names = {*cls._fields[:-4], *needed}
-        return cls(**{name: value for name, value in config.items() if name in names})
+        model = cls(**{name: config[name] for name in cls._fields if name in config})
+        for (name, kind), value in zip(cls.__annotations__.items(), model, strict=True):
+            if not isinstance(value, kind | int):
+                raise InputError(f"{path} is damaged: {name} cannot be {json.dumps(value)}.")
+        return model
+
+    @property
+    def longest_context(self) -> int:
+        return min(self.max_position_embeddings, self.sliding_window or math.inf)
 
     @property
     def head_size(self) -> int:
@@ -149,7 +178,7 @@ class Llama(NamedTuple):
 
     def rotated(self, x: Array) -> Array:
         frequencies = self.rope_theta ** -(np.arange(0, self.head_size, 2) / self.head_size)
-        if self.factor:  # Llama 3 slows the waves that made few turns in its first context.
+        if self.rope_type == "llama3":  # It slows the waves that made few turns in pretraining.
             turns = frequencies * self.original_max_position_embeddings / (2 * np.pi)
             limits = self.low_freq_factor, self.high_freq_factor
             frequencies *= np.interp(turns, limits, (1 / self.factor, 1))
@@ -175,7 +204,11 @@ def _opened(path: Path) -> safetensors.safe_open:
 def load(folder: Path, like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
     """The weights, with the dtypes and shardings of `like`. The host holds one at a time."""
     files, index = ["model.safetensors"], folder / "model.safetensors.index.json"
-    if index.exists() and not (folder / files[0]).exists():
+    if not (folder / files[0]).exists():
+        if not index.exists():
+            raise InputError(
+                f"{folder} has no model.safetensors. Convert its weights to that format."
+            )
         files = set(read_json(index).get("weight_map", {}).values())
     # Old checkpoints hold the frequencies of `rotated` too.
     places = {
@@ -207,9 +240,9 @@ def load(folder: Path, like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array
 def save(params: dict[str, Array], source: Path, folder: Path) -> None:
     """Writes a file for each weight, beside the tokenizer and the config from `source`."""
     folder.mkdir(exist_ok=True)
-    for path in {path for pattern in SMALL_FILES for path in source.glob(pattern)}:
-        if path.is_file():
-            shutil.copyfile(path, folder / path.name)
+    for file in SMALL_FILES:
+        if (source / file).exists():
+            shutil.copyfile(source / file, folder / file)
     files = {}
     for number, (name, array) in enumerate(params.items(), 1):
         file = f"model-{number:05}-of-{len(params):05}.safetensors"

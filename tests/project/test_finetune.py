@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import chex
 import finetune
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
+
+from tests.helpers import relative_error
 
 WORDS = ["one", "two", "café", "“four”", "five", "six", "\n"]
 TEXT = " ".join(WORDS * 60)
@@ -120,8 +123,12 @@ def test_it_learns_resumes_after_ctrl_c_and_writes_the_model(
     with pytest.raises(SystemExit, match="130"):
         finetune.main(arguments)
     assert re.search("has --learning-rate 0.03\\.", refusal([*arguments, "--learning-rate", "1"]))
+    assert "has --held-out 32." in refusal([*arguments, "--held-out=2"])
     (tmp_path / "other").write_text(TEXT[4:], encoding="utf-8")
     assert "has --text <" in refusal([*arguments, "--text", str(tmp_path / "other")])
+    write_model(tmp_path / "base", rope_theta=9.0)
+    assert "has --model" in refusal(arguments)
+    write_model(tmp_path / "base")
     (tmp_path / "moved").write_text(TEXT, encoding="utf-16")
     finetune.main([*arguments, "--save-every", "7", "--text", str(tmp_path / "moved")])
     assert seen == list(range(1, 21))
@@ -136,7 +143,7 @@ def test_it_learns_resumes_after_ctrl_c_and_writes_the_model(
 
 
 @pytest.mark.slow
-def test_a_copy_runs_outside_the_project(arguments, tmp_path):
+def test_a_copy_runs_outside_the_project_and_never_rewrites_its_model(arguments, tmp_path):
     for module in finetune, llama:
         with open(module.__file__, encoding="utf-8") as file:
             source = file.read()
@@ -145,6 +152,10 @@ def test_a_copy_runs_outside_the_project(arguments, tmp_path):
     subprocess.run([sys.executable, "finetune.py", *arguments], cwd=tmp_path, check=True)
     losses = json.loads((tmp_path / "out/loss.json").read_text())
     assert losses[-1][1] < losses[0][1] / 10
+
+    (tmp_path / "out/model/config.json").write_text("edited")
+    subprocess.run([sys.executable, "finetune.py", *arguments], cwd=tmp_path, check=True)
+    assert (tmp_path / "out/model/config.json").read_text() == "edited"
 
 
 @pytest.mark.slow
@@ -177,20 +188,33 @@ def test_a_text_gives_the_same_tokens_however_it_was_saved(encoding, newline, tm
     np.testing.assert_array_equal(rows, [range(1, 8)] * 60)
 
 
-def test_each_row_begins_with_the_start_token(tmp_path):
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("An index of −1 is padding. " * 40, "utf-8"), ("ÉÈÀÇ hääyö € ™ ½ §§ 12\n" * 40, "cp1252")],
+    ids=["utf-8", "cp1252"],
+)
+def test_the_encoding_does_not_depend_on_how_likely_the_text_looks(text, encoding, tmp_path):
+    (tmp_path / "text").write_text(text, encoding=encoding)
+    assert finetune.read_text(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize(("template", "start"), [("s $A s", [9]), ("$A s", [])])
+def test_each_row_begins_with_the_start_token(template, start, tmp_path):
     tokenizer = finetune.load_tokenizer(write_model(tmp_path), llama.Llama.from_folder(tmp_path))
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("s $A", None, [("s", 9)])
-    np.testing.assert_array_equal(finetune.rows_of(TEXT, tokenizer, 7), [[9, *range(1, 8)]] * 60)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template, None, [("s", 9)])
+    rows = finetune.rows_of(TEXT, tokenizer, 6 + len(start))
+    np.testing.assert_array_equal(rows, [[*start, *range(1, 8)]] * 60)
 
 
 @pytest.mark.parametrize(
     ("file", "contents", "message"),
     [
         ("text", b"one two", "has 2 tokens"),
-        ("text", b"", "has 0 tokens"),
+        ("text", b"", "is empty"),
         ("text", "one two".encode("utf-16-le"), "Save it as UTF-8"),
         ("base/config.json", b"{", "config.json is damaged"),
         ("base/tokenizer.json", b"{", "tokenizer.json is missing or damaged"),
+        ("out/checkpoints/0/mine", b"", "damaged, or another program's"),
         ("out/model/mine", b"", "would be overwritten"),
     ],
 )
@@ -204,10 +228,13 @@ def test_a_file_that_cannot_be_used(file, contents, message, arguments, tmp_path
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, 'model_type="gpt2"'),
-        ({"model_type": "mistral"}, "sliding_window=4096"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps cannot be"),
+        ({"rope_scaling": LLAMA_3, "rope_parameters": LLAMA_3}, "implement rope_scaling="),
+        ({"rope_scaling": LLAMA_3, "factor": 2}, "implement rope_scaling="),
         ({"attention_bias": True}, "attention_bias=true"),
         ({"rope_scaling": {"rope_type": "yarn"}}, 'rope_type="yarn"'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "lacks factor"),
+        ({"rope_scaling": "linear"}, 'rope_scaling="linear"'),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ({"num_hidden_layers": 1}, "should not have the weight model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
@@ -219,11 +246,41 @@ def test_a_config_that_is_not_implemented_or_not_of_these_weights(changes, messa
         loaded(write_model(tmp_path, **changes))
 
 
+def test_shards_are_written_and_read_and_no_other_file_is_copied(tmp_path):
+    _, params = loaded(base := write_model(tmp_path / "base"))
+    (base / "my_tokens.npy").touch()
+    llama.save(params, base, tmp_path / "saved")
+    chex.assert_trees_all_equal(loaded(tmp_path / "saved")[1], params)
+    assert not (tmp_path / "saved/my_tokens.npy").exists()
+    next((tmp_path / "saved").glob("model-00002*")).unlink()
+    with pytest.raises(llama.InputError, match="model-00002.* is missing"):
+        loaded(tmp_path / "saved")
+
+
+def test_a_gpu_has_bfloat16_activations(tmp_path, monkeypatch):
+    (model, params), tokens = loaded(write_model(tmp_path)), np.arange(16)[None]
+    exact = jax.jit(lambda: model.logits(params, tokens))()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert 1e-3 < relative_error(jax.jit(lambda: model.logits(params, tokens))(), exact) < 0.05
+
+
+@pytest.mark.slow
+def test_a_run_that_diverges_keeps_its_last_checkpoint(arguments, tmp_path):
+    message = refusal([*arguments, "--learning-rate=1e30", "--save-every=1", "--max-norm=0"])
+    step = int(re.search(r"diverged at step (\d+)", message)[1])
+    assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == [str(step - 1)]
+
+
 def test_weights_that_were_cut_short(tmp_path):
     file = write_model(tmp_path) / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(llama.InputError, match="model.safetensors is missing or damaged"):
         loaded(tmp_path)
+
+
+def test_a_sliding_window_limits_the_context(arguments, tmp_path):
+    write_model(tmp_path / "base", model_type="mistral", sliding_window=7)
+    assert "--context must be at most 7" in refusal(arguments)
 
 
 def test_a_wrong_model_name(arguments, monkeypatch):
