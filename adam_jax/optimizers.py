@@ -352,7 +352,8 @@ def lamb(
         u = Adam's step + weight_decay·θ
         update = −learning_rate · u · ‖θ‖/‖u‖
 
-    The ratio is 1 if either norm is 0. The rest is as in `adamw`.
+    The ratio is 1 if either norm is 0. As in Optax, a stack of layers is one leaf and gets one
+    ratio: the manual has a recipe with one for each layer. The rest is as in `adamw`.
     """
     moments = StagePart.of(Moments(b1, b2, eps, eps_root), state_format)
     then = StagePart.of(WeightDecay(weight_decay), mask=mask), TrustRatio()

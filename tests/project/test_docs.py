@@ -40,7 +40,9 @@ def assert_bfloat16_follows_float32(tx, params):
 
 
 def unrolled(params):
-    layers = {f"layer_{n}": jax.tree.map(lambda x, n=n: x[n], params["layers"]) for n in range(2)}
+    layers = {
+        f"layer_{n}": jax.tree.map(lambda x, n=n: x[n], params["stacked_layers"]) for n in range(2)
+    }
     return {"embed": params["embed"], "head": params["head"], **layers}
 
 
