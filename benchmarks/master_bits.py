@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import adam_jax
@@ -22,7 +23,20 @@ CASES = [
     ),
     ("MLP", 1e-3, "float32"),
     ("full batch", 3e-3, "float32"),
+    ("least squares", 1e-3, "float32"),
 ]
+
+
+def least_squares(_) -> Problem:
+    """It has an exact answer and no noise, so that only the weights' precision limits the loss."""
+    random = np.random.default_rng(0)
+    inputs = random.standard_normal((512, 256), np.float32)
+    examples = inputs, inputs @ random.uniform(0.5, 1.5, 256).astype(np.float32)
+
+    def loss(weights, x, y):
+        return jnp.mean((x @ weights - y) ** 2)
+
+    return Problem(lambda key: jnp.ones(256), loss, examples, examples, 512, 5000, 1e-3)
 
 
 def first_weights(problem: Problem, dtype: str):
@@ -75,10 +89,10 @@ def main() -> None:
     print("Each loss has its share of float32's fall.")
     for name, rate, dtype in CASES:
         if re.search(options.only, case := f"{name} {rate:g} {dtype}"):
-            problem = PROBLEMS[name](options.data_dir)
+            problem = {**PROBLEMS, "least squares": least_squares}[name](options.data_dir)
             found = final_losses(problem, rate, first_weights(problem, dtype))
             fall = found["start"] - found["float32"]
-            cells = (f"{n}: {x:.4f}, {(found['start'] - x) / fall:.1%}" for n, x in found.items())
+            cells = (f"{n}: {x:.5g}, {(found['start'] - x) / fall:.1%}" for n, x in found.items())
             print(f"| {case} | {' | '.join(cells)} |", flush=True)
 
 

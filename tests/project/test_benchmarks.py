@@ -8,7 +8,18 @@ import numpy as np
 import optax
 import pytest
 
-from benchmarks import contenders, factored, precision, problems, recipes, rows, speed, whole_step
+from benchmarks import (
+    contenders,
+    factored,
+    largest,
+    master_bits,
+    precision,
+    problems,
+    recipes,
+    rows,
+    speed,
+    whole_step,
+)
 from benchmarks.llama import Llama
 
 
@@ -56,6 +67,25 @@ def test_whole_step_benchmark(monkeypatch, capsys):
     monkeypatch.setattr(whole_step, "LLAMA_76M", Llama(2, 8, 16, 2, 16))
     whole_step.main()
     assert capsys.readouterr().out.count("| float32 auto 128 |") == 4
+
+
+@pytest.mark.slow
+def test_master_bits_benchmark():
+    problem = master_bits.least_squares(None)
+    losses = master_bits.final_losses(problem, 1e-3, master_bits.first_weights(problem, "float32"))
+    assert losses["float32"] < losses["24 bits, the masters"] < losses["default"] < losses["start"]
+
+
+@pytest.mark.slow
+def test_the_largest_model_is_the_last_that_fits(monkeypatch):
+    monkeypatch.setattr(largest, "LLAMA_7B", largest.finetune.Llama(32_000, 8, 8, 1, 1))
+    monkeypatch.setattr(largest.finetune, "peak_bytes", lambda step: len_of_stack(step) * 1e9)
+    monkeypatch.setattr(largest.os, "sysconf", lambda name: 1e5)
+    assert largest.measure(["--batch=1", "--context=4"], 0.35).startswith("3 | ")
+
+
+def len_of_stack(step):
+    return step.out_info[0]["q"].shape[0]
 
 
 def test_the_search_for_a_rate_ends_between_two_worse_ones():
