@@ -43,6 +43,7 @@ def chain(
             `"4bit"` is for `factored_adamw`.
         master_bits: Keep the bits below each 16-bit weight in the state, for a master weight of
             24 or 32 bits. Updates are then float32, so add them with `optax.apply_updates`.
+            Evaluate and export `master_weights`, as the 16-bit weights hide small changes.
         offload: Keep the state in the host's memory. Our stages fetch it leaf by leaf.
         skip_nonfinite: After a gradient with a NaN or an infinity, leave the weights and the state
             as they were. `optax.tree.get(state, "skipped_steps")` counts those steps.
