@@ -32,7 +32,7 @@ class Contender:
 
 
 def size_in_bytes(tree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return sum(x.size * jax.dtypes.itemsize_bits(x.dtype) for x in jax.tree.leaves(tree)) // 8
 
 
 def _largest(tree):

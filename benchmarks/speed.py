@@ -25,7 +25,7 @@ OTHERS = (*recipes.OPTIMIZERS[1:], *recipes.CHAINS)
 INTERFACES = ("eager", "jit", "scan", "vmap", "flax")
 DTYPES = ("float32", "bfloat16")
 PROBE_BYTES = 2**28
-TOLERANCE = {"float32": 1e-3, "16bit": 0.05, "8bit": 0.25}
+TOLERANCE = {"float32": 1e-3, "16bit": 0.05, "8bit": 0.25, "4bit": 0.5}
 
 
 def cases(preset: str) -> list[Case]:
