@@ -44,15 +44,8 @@ LLAMA_3_ROPE = ["factor", "low_freq_factor", "high_freq_factor", "original_max_p
 # Settings that do not change what the model computes.
 HARMLESS = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "initializer_range"),
-    *(
-        "use_cache",
-        "return_dict",
-        "gradient_checkpointing",
-        "pretraining_tp",
-        "transformers_version",
-        "transformers.js_config",
-    ),
-    *("_name_or_path", "is_llama_config"),
+    *("use_cache", "return_dict", "gradient_checkpointing", "pretraining_tp", "is_llama_config"),
+    *("_name_or_path", "transformers_version", "transformers.js_config"),
 }
 
 
@@ -94,9 +87,9 @@ class Llama(NamedTuple):
         if config.get("model_type") == "mistral":
             config.setdefault("sliding_window", 4096)
         rope_key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
-        if isinstance(rope := config.get(rope_key), dict) and config.keys().isdisjoint(
-            LLAMA_3_ROPE
-        ):
+        rope = config.get(rope_key)
+        # Scaling that is given in two places stays under its key, and so is refused.
+        if isinstance(rope, dict) and config.keys().isdisjoint(LLAMA_3_ROPE):
             config |= {rope_key: None, **rope}
         known = {*cls._fields, *HARMLESS}
         refused = [

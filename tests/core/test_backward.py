@@ -189,6 +189,7 @@ def test_a_scanned_weight_that_cannot_be_updated_in_its_loop_is_named(body, max_
         optax.adamw(RATE),
     ],
 )
+@pytest.mark.sweep(3)
 def test_a_step_whose_norm_is_not_finite_changes_nothing(tx):
     params, loss = STACKED["scan"]()
     params = optax.tree.cast(params, jnp.bfloat16)
@@ -217,6 +218,7 @@ def test_a_derivative_through_the_step_is_refused(wrap):
 
 
 @pytest.mark.parametrize("max_norm", [None, 1.0])
+@pytest.mark.sweep(2)
 def test_aux_and_keyword_arguments(max_norm):
     params, loss = STACKED["scan"]()
 

@@ -85,7 +85,7 @@ class Cautious(adam_jax.Stage):
         (optax.apply_if_finite(adam_jax.sgd(RATE, 0.5, accumulator_dtype=jnp.bfloat16), 3),),
     ],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_stages_around_our_optimizers(parts):
     assert_moves_as_in_float32(adam_jax.chain(*parts), mean=2.5, value=jnp.float32(1))
 

@@ -65,7 +65,7 @@ SAME_RUN = {
 
 
 @pytest.mark.parametrize("name", SAME_RUN)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_a_converted_run_goes_on_as_if_unbroken(name, saved):
     old, new, asked = SAME_RUN[name]
     _, params, state = run(old, EARLY)

@@ -147,6 +147,7 @@ class TestFrameworks:
             step(model, optimizer)
         assert error(model(INPUTS)) < 0.01
 
+    @pytest.mark.sweep(2)
     def test_equinox(self, make, dtype):
         model = eqx.nn.MLP(4, 1, 16, 1, jnp.tanh, dtype=dtype, key=jax.random.key(0))
         weights, rest = eqx.partition(model, eqx.is_array)

@@ -118,6 +118,7 @@ def test_a_spike_in_one_element_at_most_doubles_the_steps_of_the_others():
 
 
 @pytest.mark.parametrize(("state_format", "limit"), [("8bit", 4), ("4bit", 1)])
+@pytest.mark.sweep(2)
 def test_a_steady_step_is_cut_only_where_it_passes_the_limit_of_m(state_format, limit):
     grads = np.repeat(gradients(1), 80, axis=0)
     n = reference.factored_adam(grads, (-1, -2), b1=0)[-1]
@@ -207,6 +208,7 @@ def test_resetting_some_rows_keeps_the_means_of_the_columns():
 
 
 @pytest.mark.parametrize(("gradient", "weight"), [("float64", "float32"), ("float32", "float64")])
+@pytest.mark.sweep(2)
 def test_a_huge_gradient_of_another_width_than_the_weight(gradient, weight, x64):
     grads, params = np.full((3, 1), 1e25, gradient), jnp.zeros(1, weight)
     np.testing.assert_allclose(run(plain(1.0, state_format="float32"), grads, params)[0], -1, 1e-4)
@@ -365,6 +367,7 @@ def test_each_weight_keeps_its_moments_when_groups_are_added(first, other):
 
 
 @pytest.mark.parametrize(("eps", "size"), [(1e-3, 1e-5), (1e-15, 1e-10)])
+@pytest.mark.sweep(2)
 def test_it_takes_over_from_an_adam_whose_eps_is_not_the_default(eps, size):
     grads = np.full((31, 3), size, np.float32)
     adam, tx = optax.adam(1.0, eps=eps), plain(1.0, eps=eps, state_format="float32")

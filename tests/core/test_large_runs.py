@@ -128,6 +128,7 @@ def memory_kinds(tree):
 
 
 @pytest.mark.parametrize("state_format", ["auto", "8bit"])
+@pytest.mark.sweep(2)
 def test_offloaded_state_stays_on_the_host_and_gives_the_same_bits(state_format):
     parts = optax.trace(0.5), adam_jax.adamw(0.01), adam_jax.average_weights(0.5)
     start, results = [jnp.bfloat16(START), jnp.asarray(START[:7])], []

@@ -387,6 +387,7 @@ def test_shard_map_inside_the_loss():
 
 
 @pytest.mark.parametrize("recipe", ["step", "parallel_step"])
+@pytest.mark.sweep(2)
 def test_the_data_parallel_recipes_match_one_device(recipe):
     page, manual = Path(__file__).parents[2] / "docs/rows.md", {}
     examples = re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))

@@ -52,7 +52,7 @@ def assert_sharded_like(state, params):
 @pytest.mark.parametrize(
     "name", ["adam", "adamax", "centered", "momentum", "16bit", "8bit", "chain"]
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_sharded_state_needs_no_collective_and_has_the_same_bits(name, kind):
     tx, mesh = {**OPTIMIZERS, "chain": chain}[name](0.01), make_mesh(kind)
     advance, alone = (

@@ -80,7 +80,7 @@ CASES = {
 
 @pytest.mark.parametrize("state_format", FORMATS)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(9)
 def test_conformance(name, state_format, either_arithmetic):
     make, expected, *sizes = CASES[name]
     size = dict(zip(("16bit", "8bit"), sizes, strict=True)).get(state_format, 0)

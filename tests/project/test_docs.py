@@ -86,8 +86,15 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
             assert_bfloat16_follows_float32(
                 names["tx"], params if optax.tree.size(params) > 999 else jnp.ones(4096)
             )
-            if page.name == "recipes.md":
-                assert_stacking_changes_nothing(names["tx"], params)
+
+
+@pytest.mark.slow
+def test_each_recipe_treats_stacked_layers_as_it_does_separate_ones():
+    text, names = (ROOT / "docs/recipes.md").read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(example, names)
+        if re.search(r"(?m)^tx = ", example):
+            assert_stacking_changes_nothing(names["tx"], names["params"])
 
 
 @pytest.mark.parametrize(
