@@ -279,3 +279,17 @@ def test_float32_gradients_without_params_need_a_state_for_float32_weights(tx):
     np.testing.assert_allclose(mean(tx.update(grads, tx.init(grads))[0]), -0.1, rtol=0.02)
     with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):
         tx.update(grads, tx.init(ones()))
+
+
+def test_steady_weights_move_only_if_the_state_is_kept_between_steps():
+    def mean_after_100_steps(keep_state):
+        tx, weights = adam_jax.sgd(1e-3), jnp.ones(4096, jnp.bfloat16)
+        state = tx.init(weights)
+        for _ in range(100):
+            grads = weights  # The loss is half the sum of squares.
+            updates, state = tx.update(grads, state if keep_state else tx.init(weights), weights)
+            weights = optax.apply_updates(weights, updates)
+        return float(weights.astype("float32").mean())
+
+    assert abs(mean_after_100_steps(keep_state=True) - 0.999**100) < 0.005
+    assert mean_after_100_steps(keep_state=False) > 0.99
