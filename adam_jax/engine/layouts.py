@@ -1,10 +1,11 @@
-"""Where the count for rounding stands in a state that has no steady count of its own.
+"""Two things that 16-bit training may add to a state, for which Optax's layouts have no place.
 
-Optax's layouts have no place for it, so it stands in for the first `EmptyState`, or else comes
-last. A step takes it out before any part sees the state, and puts it back afterwards.
+The count for rounding stands in for the first `EmptyState`, or else comes last. The mark of 16-bit
+weights is a subclass that stands in for a small state. A step takes both out before any part sees
+the state, and puts them back afterwards.
 """
 
-from collections.abc import Sized
+from collections.abc import Callable, Collection, Sized
 from typing import NamedTuple
 
 import jax
@@ -17,12 +18,45 @@ class RoundingCount(NamedTuple):
     rounding_count: Array
 
 
+class For16BitWeights:
+    """The marks. Checkpoints and `optax.tree.get` go by names and fields, so these keep them."""
+
+    class RoundingCount(RoundingCount):
+        __slots__ = ()
+
+    class EmptyState(optax.EmptyState):
+        __slots__ = ()
+
+    class ScaleByScheduleState(optax.ScaleByScheduleState):
+        __slots__ = ()
+
+
+_MARKS: dict[type, type] = {
+    RoundingCount: For16BitWeights.RoundingCount,
+    optax.EmptyState: For16BitWeights.EmptyState,
+    optax.ScaleByScheduleState: For16BitWeights.ScaleByScheduleState,
+}
+_UNMARKED = {mark: kind for kind, mark in _MARKS.items()}
+
+
 def _is_count(node: object) -> bool:
     return isinstance(node, RoundingCount)
 
 
-def _is_empty(node: object) -> bool:
-    return isinstance(node, optax.EmptyState)
+def _is_mark(node: object) -> bool:
+    return type(node) in _UNMARKED
+
+
+def _for_first(
+    state: optax.OptState, kinds: Collection[type], replace: Callable[[tuple], optax.OptState]
+) -> optax.OptState | None:
+    """Replaces one node, of the earliest kind that the state has. Returns None if it has none."""
+    nodes, structure = jax.tree.flatten(state, lambda node: type(node) in kinds)
+    types = list(map(type, nodes))
+    for place in (types.index(kind) for kind in kinds if kind in types):
+        nodes[place] = replace(nodes[place])
+        return jax.tree.unflatten(structure, nodes)
+    return None
 
 
 def rounding_count(state: optax.OptState) -> Array | None:
@@ -30,22 +64,30 @@ def rounding_count(state: optax.OptState) -> Array | None:
     return next((node.rounding_count for node in found), None)
 
 
-def without_count(state: optax.OptState) -> optax.OptState:
-    return jax.tree.map(
-        lambda node: optax.EmptyState() if _is_count(node) else node, state, is_leaf=_is_count
-    )
+def is_marked(state: optax.OptState) -> bool:
+    return any(map(_is_mark, jax.tree.leaves(state, _is_mark)))
 
 
-def _for_first_empty(state: optax.OptState, node: optax.OptState) -> optax.OptState | None:
-    nodes, structure = jax.tree.flatten(state, _is_empty)
-    for place in (place for place, found in enumerate(nodes) if _is_empty(found)):
-        return jax.tree.unflatten(structure, [*nodes[:place], node, *nodes[place + 1 :]])
-    return None
+def plain(state: optax.OptState) -> optax.OptState:
+    """The state without its count for rounding and its mark."""
+
+    def restored(node: optax.OptState) -> optax.OptState:
+        if _is_count(node):
+            return optax.EmptyState()
+        return _UNMARKED[type(node)](*node) if _is_mark(node) else node
+
+    return jax.tree.map(restored, state, is_leaf=lambda node: _is_count(node) or _is_mark(node))
 
 
 def with_count(state: optax.OptState, count: Array) -> optax.OptState:
-    parts = state if type(state) is tuple else (state,)
-    return _for_first_empty(state, RoundingCount(count)) or (*parts, RoundingCount(count))
+    parts, node = state if type(state) is tuple else (state,), RoundingCount(count)
+    return _for_first(state, [optax.EmptyState], lambda _: node) or (*parts, node)
+
+
+def with_mark(state: optax.OptState) -> optax.OptState:
+    """A state with no place for the mark gets a count to carry it."""
+    marked = _for_first(state, _MARKS, lambda node: _MARKS[type(node)](*node))
+    return marked or with_mark(with_count(state, jnp.zeros([], jnp.int32)))
 
 
 def is_placeholder(params: optax.Params) -> bool:
@@ -54,11 +96,12 @@ def is_placeholder(params: optax.Params) -> bool:
     return childless and not jax.tree.leaves(params) and not isinstance(params, Sized | None)
 
 
-def for_placeholder(state: optax.OptState) -> optax.OptState:
-    """Puts a leaf where the count would stand.
+def for_placeholder(state: optax.OptState, may_count: bool) -> optax.OptState:
+    """Puts a leaf where the count would stand, or else the mark.
 
-    A placeholder has no dtype, so the real state may have a count there or an `EmptyState`.
-    `map_params` accepts either in the place of a leaf.
+    A placeholder has no dtype, so the real state may or may not have it. `map_params` accepts
+    anything in the place of a leaf.
     """
-    opened = _for_first_empty(state, jnp.zeros([], jnp.int32))
+    kinds = [optax.EmptyState] if may_count else _MARKS
+    opened = _for_first(state, kinds, lambda _: jnp.zeros([], jnp.int32))
     return state if opened is None else opened

@@ -49,7 +49,8 @@ class States(NamedTuple):
     parts: list[optax.OptState]
     writer: optax.OptState  # None, unless the writer has a state.
     skips: SkipState | None
-    rounding_count: Array | None  # None, unless it is needed and no stage has a steady count.
+    rounding_count: Array | None = None  # Only if it is needed and no stage has a steady count.
+    marked: bool = False  # As made for 16-bit weights.
 
 
 @jax.tree_util.register_dataclass
@@ -76,8 +77,11 @@ class Pipeline:
 
     def split(self, state: optax.OptState) -> States:
         found = self._split_top(state)
-        parts, count = layouts.without_count(found.parts), layouts.rounding_count(state)
-        return found._replace(parts=parts, rounding_count=count)
+        return found._replace(
+            parts=layouts.plain(found.parts),
+            rounding_count=layouts.rounding_count(state),
+            marked=layouts.is_marked(state),
+        )
 
     def _split_top(self, state: optax.OptState) -> States:
         """The parts' states may be followed by the writer's, the skips and a count for rounding."""
@@ -96,19 +100,16 @@ class Pipeline:
             last(SkipState if self.skip_nonfinite else None),
             last(self.writer.state_type),
         )
-        return States(
-            _split(self.parts, entries if skips or writer_state else state),
-            writer_state,
-            skips,
-            None,
-        )
+        parts = _split(self.parts, entries if skips or writer_state else state)
+        return States(parts, writer_state, skips)
 
     def joined(self, states: States) -> optax.OptState:
         state = self._nested(states.parts)
         if own := [entry for entry in (states.writer, states.skips) if entry is not None]:
             state = (*state, *own)
-        count = states.rounding_count
-        return state if count is None else layouts.with_count(state, count)
+        if states.rounding_count is not None:
+            state = layouts.with_count(state, states.rounding_count)
+        return layouts.with_mark(state) if states.marked else state
 
     def prepared(self, state: optax.OptState, params: optax.Params) -> Self:
         """The pipeline with the values of its schedules and masks at this step."""

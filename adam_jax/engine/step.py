@@ -36,8 +36,8 @@ def step(
     trees.check_leaves(grads, "grads")
     grads, params = placement.fetched(trees.arrays_only((grads, params)))
     old = pipeline.split(state)
-    if params is None and pipeline.writer.needs_weights:
-        check_weights_are_wide(pipeline, grads, state)
+    if params is None and pipeline.writer.rounds:
+        check_weights_are_wide(pipeline, grads, old)
     updates, summed, rows = row_inputs.merge_tree(grads, params, indices, pad=pipeline.has_foreign)
     skips = old.skips
     if skips is not None:
@@ -67,7 +67,7 @@ def step(
         updates = row_inputs.shaped_as_given(updates, grads, rows)
     count = jax.tree.map(optax.safe_increment, old.rounding_count)
     count = placement.chosen(proceed, count, old.rounding_count)
-    return updates, pipeline.joined(States(new, writer_state, skips, count))
+    return updates, pipeline.joined(States(new, writer_state, skips, count, old.marked))
 
 
 def _runs(pipeline: Pipeline) -> Iterator[Run | Foreign]:

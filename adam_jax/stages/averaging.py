@@ -21,7 +21,7 @@ class WeightAverage(Stage):
 
     # Rounding noise in 16 bits would be as large as the noise that the average is to remove.
     slots = {"average": Slot(precise=True)}
-    _follows_weights = True
+    _follows_weights = _reads_weights = True
 
     def blank_state(self) -> optax.OptState:
         return AverageState(NO_STEPS, None)

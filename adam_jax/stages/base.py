@@ -75,6 +75,7 @@ class Stage:
     elementwise: ClassVar[bool] = False
     # The state is about the weights. It advances for a frozen leaf, and its count may stand still.
     _follows_weights: ClassVar[bool] = False
+    _reads_weights: ClassVar[bool] = False  # So a step without `params` always fails.
     State: ClassVar[Callable[..., tuple]]
     _kinds: ClassVar[dict[str, object]]  # The annotation of each field.
 

@@ -14,6 +14,7 @@ class RoundingState(NamedTuple):
 
 class FinalRounding(Stage):
     elementwise = True
+    _reads_weights = True
 
     def blank_state(self) -> optax.OptState:
         return RoundingState(NO_STEPS)

@@ -42,6 +42,7 @@ class WeightDecay(Stage):
     weight_decay: Annotated[Array, Allowed("[0, inf)", schedule=True)]
 
     elementwise = True
+    _reads_weights = True
 
     def blank_state(self) -> optax.OptState:
         return optax.add_decayed_weights(self.weight_decay).init(None)

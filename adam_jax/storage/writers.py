@@ -42,7 +42,6 @@ class Writer:
 
     final: ClassVar[bool] = True  # Its updates are for the weights, and not for another stage.
     rounds: ClassVar[bool] = False
-    needs_weights: ClassVar[bool] = False  # If they are 16-bit.
 
     def dtype(self, gradient: np.dtype, weight: np.dtype) -> np.dtype:
         return self.dtype_rule(gradient, weight)
@@ -93,7 +92,6 @@ class PassOn(Writer):
     """Emits float32 or wider, for the next stage of an `optax.chain`."""
 
     final = False
-    needs_weights = True  # The stage that rounds gets float32, and could not tell that it must.
 
     def dtype(self, gradient: np.dtype, weight: np.dtype) -> np.dtype:
         return widened(gradient, weight)
@@ -107,8 +105,6 @@ class Unfinished(PassOn):
     """For stages in the middle of a chain. They read the weights as its writer does."""
 
     writer: Writer = PassOn()
-
-    needs_weights = False  # The chain's own writer has seen to that.
 
     def write(self, update: Array, dtype: np.dtype, *_: object) -> tuple[Array, Arrays]:
         return cast(update, dtype), {}
@@ -126,7 +122,7 @@ class Unfinished(PassOn):
 class Stochastic(Writer):
     """Rounds a 16-bit result up or down at random, so that small steps are kept on average."""
 
-    rounds = needs_weights = True
+    rounds = True
 
     def write(
         self,

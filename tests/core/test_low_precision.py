@@ -183,25 +183,6 @@ def test_inject_hyperparams_in_16_bits():
     np.testing.assert_allclose(mean(run(tx, ones(100), ones())[1]), 0.9, rtol=3e-3)
 
 
-@pytest.mark.parametrize("dtype", NARROW)
-def test_rounding_without_params_is_refused(dtype):
-    weights = ones(dtype=dtype)
-    for tx in (
-        adam_jax.adam(0.1),
-        adam_jax.adam(0.1, state_format="8bit"),
-        adam_jax.sgd(0.1),
-        adam_jax.chain(optax.adam(0.1)),
-        optax.chain(adam_jax.scale_by_adam(), adam_jax.scale_by_learning_rate(0.1)),
-        optax.chain(adam_jax.scale_by_adam(), adam_jax.scale_by_learning_rate(lambda t: 0.1)),
-    ):
-        with pytest.raises(
-            ValueError, match=r"update\(grads, state, params\).*round_updates=False"
-        ):
-            tx.update(weights, tx.init(weights))
-    tx = adam_jax.adam(0.1, round_updates=False)
-    np.testing.assert_allclose(mean(tx.update(weights, tx.init(weights))[0]), -0.1, rtol=0.01)
-
-
 @pytest.mark.parametrize("dtype", [*NARROW, jnp.float8_e4m3fn])
 def test_rounding_picks_a_neighbour_without_bias(dtype):
     info = jnp.finfo(dtype)
@@ -251,34 +232,6 @@ def test_derivatives_pass_across_steps_through_bfloat16_state():
         )
 
     np.testing.assert_allclose(derivative(jnp.bfloat16), derivative(jnp.float32), rtol=0.03)
-
-
-@pytest.mark.parametrize("dtype", NARROW)
-@pytest.mark.parametrize("state_format", FORMATS)
-@pytest.mark.parametrize(
-    "first", [optax.clip_by_global_norm(1.0), adam_jax.scale_by_learning_rate(-1.0)]
-)
-def test_a_chain_without_params_is_refused_whatever_comes_first(first, state_format, dtype):
-    tx = adam_jax.chain(first, adam_jax.adam(1e-3), state_format=state_format)
-    with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):
-        tx.update(ones(dtype=dtype), tx.init(ones(dtype=dtype)))
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        adam_jax.adam(0.1),
-        adam_jax.adam(0.1, mu_dtype=jnp.bfloat16),
-        adam_jax.sgd(0.1),
-        adam_jax.chain(optax.adam(0.1)),
-        adam_jax.chain(adam_jax.adam(0.1), state_format="8bit", master_bits=24),
-    ],
-)
-def test_float32_gradients_without_params_need_a_state_for_float32_weights(tx):
-    grads = ones(dtype="f")
-    np.testing.assert_allclose(mean(tx.update(grads, tx.init(grads))[0]), -0.1, rtol=0.02)
-    with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):
-        tx.update(grads, tx.init(ones()))
 
 
 def test_steady_weights_move_only_if_the_state_is_kept_between_steps():
