@@ -120,19 +120,30 @@ def load_tokenizer(folder: Path, model: Llama) -> Tokenizer:
     return tokenizer
 
 
+def is_western(data: bytes) -> bool:
+    """Damaged UTF-8 and other alphabets decode as Windows-1252 too, but into nonsense."""
+    plain, whole = (len(data.decode(codec, "ignore").encode()) for codec in ("ascii", "utf-8"))
+    in_utf_8_characters, outside_them = whole - plain, len(data) - whole
+    return in_utf_8_characters < outside_them <= 2 * plain
+
+
 def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_TEXT:
         raise InputError(f"{path} is over {LARGEST_TEXT >> 20} MiB. Use a part of it.")
     if path.stat().st_size < 4:
         raise InputError(f"{path} is empty, or nearly. Use a longer text.")
     # This goes by the byte-order mark, and otherwise takes the first encoding that fits.
-    read = bs4.UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    read = bs4.UnicodeDammit(data := path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
     if (
         read.original_encoding not in ENCODINGS
         or read.contains_replacement_characters
         or "\0" in read.unicode_markup
+        or (read.original_encoding == "windows-1252" and not is_western(data))
     ):
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+        raise InputError(
+            f"{path} has a broken character, as a file that was cut can, or is not in UTF-8, "
+            "UTF-16 or Windows-1252. Save it as UTF-8."
+        )
     print(f"Reading {path} as {read.original_encoding}.")
     return re.sub(r"\r\n?", "\n", read.unicode_markup)
 

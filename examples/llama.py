@@ -110,6 +110,8 @@ class Llama(NamedTuple):
         for (name, kind), value in zip(cls.__annotations__.items(), model, strict=True):
             if not isinstance(value, kind | int):
                 raise InputError(f"{path} is damaged: {name} cannot be {json.dumps(value)}.")
+        if model.num_attention_heads % (model.num_key_value_heads or 1):
+            raise InputError(f"{path} is damaged: num_key_value_heads must divide the heads.")
         return model
 
     @property
@@ -202,7 +204,7 @@ def load(folder: Path, like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array
             raise InputError(
                 f"{folder} has no model.safetensors. Convert its weights to that format."
             )
-        files = set(read_json(index).get("weight_map", {}).values())
+        files = set((read_json(index).get("weight_map") or {}).values())
     # Old checkpoints hold the frequencies of `rotated` too.
     places = {
         saved: folder / file

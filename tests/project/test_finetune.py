@@ -190,8 +190,12 @@ def test_a_text_gives_the_same_tokens_however_it_was_saved(encoding, newline, tm
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("An index of −1 is padding. " * 40, "utf-8"), ("ÉÈÀÇ hääyö € ™ ½ §§ 12\n" * 40, "cp1252")],
-    ids=["utf-8", "cp1252"],
+    [
+        ("An index of −1 is padding. " * 40, "utf-8"),
+        ("ÉÈÀÇ hääyö € ™ ½ §§ 12\n" * 40, "cp1252"),
+        ("Für mich ist er „groß“ und schön.\n" * 40, "cp1252"),  # ß“ is valid in UTF-8.
+    ],
+    ids=["utf-8", "cp1252", "partly valid utf-8"],
 )
 def test_the_encoding_does_not_depend_on_how_likely_the_text_looks(text, encoding, tmp_path):
     (tmp_path / "text").write_text(text, encoding=encoding)
@@ -212,6 +216,9 @@ def test_each_row_begins_with_the_start_token(template, start, tmp_path):
         ("text", b"one two", "has 2 tokens"),
         ("text", b"", "is empty"),
         ("text", "one two".encode("utf-16-le"), "Save it as UTF-8"),
+        ("text", "one café “four”".encode()[:-1], "has a broken character"),
+        ("text", "café café ".encode() + "café".encode("cp1252"), "has a broken character"),
+        ("text", "один два три".encode("cp1251"), "Save it as UTF-8"),
         ("base/config.json", b"{", "config.json is damaged"),
         ("base/tokenizer.json", b"{", "tokenizer.json is missing or damaged"),
         ("out/checkpoints/0/mine", b"", "damaged, or another program's"),
@@ -235,6 +242,7 @@ def test_a_file_that_cannot_be_used(file, contents, message, arguments, tmp_path
         ({"rope_scaling": {"rope_type": "yarn"}}, 'rope_type="yarn"'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "lacks factor"),
         ({"rope_scaling": "linear"}, 'rope_scaling="linear"'),
+        ({"num_key_value_heads": 3}, "num_key_value_heads must divide"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ({"num_hidden_layers": 1}, "should not have the weight model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
@@ -254,6 +262,9 @@ def test_shards_are_written_and_read_and_no_other_file_is_copied(tmp_path):
     assert not (tmp_path / "saved/my_tokens.npy").exists()
     next((tmp_path / "saved").glob("model-00002*")).unlink()
     with pytest.raises(llama.InputError, match="model-00002.* is missing"):
+        loaded(tmp_path / "saved")
+    (tmp_path / "saved/model.safetensors.index.json").write_text('{"weight_map": null}')
+    with pytest.raises(llama.InputError, match="lacks the weight"):
         loaded(tmp_path / "saved")
 
 
