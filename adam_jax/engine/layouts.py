@@ -5,7 +5,7 @@ weights is a subclass that stands in for a small state. A step takes both out be
 the state, and puts them back afterwards.
 """
 
-from collections.abc import Callable, Collection, Sized
+from collections.abc import Callable, Container, Sized
 from typing import NamedTuple
 
 import jax
@@ -21,9 +21,6 @@ class RoundingCount(NamedTuple):
 class For16BitWeights:
     """The marks. Checkpoints and `optax.tree.get` go by names and fields, so these keep them."""
 
-    class RoundingCount(RoundingCount):
-        __slots__ = ()
-
     class EmptyState(optax.EmptyState):
         __slots__ = ()
 
@@ -32,7 +29,6 @@ class For16BitWeights:
 
 
 _MARKS: dict[type, type] = {
-    RoundingCount: For16BitWeights.RoundingCount,
     optax.EmptyState: For16BitWeights.EmptyState,
     optax.ScaleByScheduleState: For16BitWeights.ScaleByScheduleState,
 }
@@ -48,14 +44,14 @@ def _is_mark(node: object) -> bool:
 
 
 def _for_first(
-    state: optax.OptState, kinds: Collection[type], replace: Callable[[tuple], optax.OptState]
+    state: optax.OptState, kinds: Container[type], replace: Callable[[tuple], optax.OptState]
 ) -> optax.OptState | None:
-    """Replaces one node, of the earliest kind that the state has. Returns None if it has none."""
+    """The state with its first node of these kinds replaced, or None if it has no such node."""
     nodes, structure = jax.tree.flatten(state, lambda node: type(node) in kinds)
-    types = list(map(type, nodes))
-    for place in (types.index(kind) for kind in kinds if kind in types):
-        nodes[place] = replace(nodes[place])
-        return jax.tree.unflatten(structure, nodes)
+    for place, node in enumerate(nodes):
+        if type(node) in kinds:
+            nodes[place] = replace(node)
+            return jax.tree.unflatten(structure, nodes)
     return None
 
 
@@ -81,13 +77,14 @@ def plain(state: optax.OptState) -> optax.OptState:
 
 def with_count(state: optax.OptState, count: Array) -> optax.OptState:
     parts, node = state if type(state) is tuple else (state,), RoundingCount(count)
-    return _for_first(state, [optax.EmptyState], lambda _: node) or (*parts, node)
+    counted = _for_first(state, [optax.EmptyState], lambda _: node)
+    return (*parts, node) if counted is None else counted
 
 
 def with_mark(state: optax.OptState) -> optax.OptState:
-    """A state with no place for the mark gets a count to carry it."""
+    """In a state with no place for a mark, a count for rounding says the same."""
     marked = _for_first(state, _MARKS, lambda node: _MARKS[type(node)](*node))
-    return marked or with_mark(with_count(state, jnp.zeros([], jnp.int32)))
+    return with_count(state, jnp.zeros([], jnp.int32)) if marked is None else marked
 
 
 def is_placeholder(params: optax.Params) -> bool:
@@ -99,7 +96,7 @@ def is_placeholder(params: optax.Params) -> bool:
 def for_placeholder(state: optax.OptState, may_count: bool) -> optax.OptState:
     """Puts a leaf where the count would stand, or else the mark.
 
-    A placeholder has no dtype, so the real state may or may not have it. `map_params` accepts
+    A placeholder has no dtype, so the real state may or may not have that. `map_params` accepts
     anything in the place of a leaf.
     """
     kinds = [optax.EmptyState] if may_count else _MARKS

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
 import jax
+import numpy as np
 import optax
 from jax import Array
 
@@ -12,7 +13,7 @@ from adam_jax.engine import layouts
 from adam_jax.engine.foreign import Foreign
 from adam_jax.engine.stage_part import StagePart
 from adam_jax.features.skipping import SkipState
-from adam_jax.storage.dtypes import is_narrow_array
+from adam_jax.storage.dtypes import is_narrow, is_narrow_array
 from adam_jax.storage.formats import (
     CONVERT_HINT,
     StateFormat,
@@ -131,6 +132,20 @@ class Pipeline:
     def rounds_anything(self, states: list[optax.OptState], params: optax.Params) -> bool:
         rounded = states, params if self.writer.rounds else None
         return any(map(is_narrow_array, jax.tree.leaves(rounded)))
+
+    def needs_mark(self, weights: Iterable[np.dtype]) -> bool:
+        """Whether some weights are 16-bit, and only a mark could stop a step without `params`.
+
+        A mark changes the type of the pytree, which other tools may notice. So a state whose format
+        the user has chosen goes without.
+        """
+        narrow = list(filter(is_narrow, weights))
+        stages = [part for part in self.flat if isinstance(part, StagePart)]
+        if not (narrow and self.writer.rounds and all(part.has_default_format for part in stages)):
+            return False
+        needs_params = self.writer.state_type or any(part.stage._reads_weights for part in stages)
+        moments_show_it = any(part.follows(dtype) for part in stages for dtype in narrow)
+        return not (needs_params or moments_show_it)
 
     def as_inner(self) -> Self:
         """The pipeline inside a chain, to which it leaves the weights."""

@@ -5,6 +5,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import KeyPath
@@ -45,9 +46,17 @@ class StagePart:
     ) -> Self:
         return cls(stage, choose_format(stage, state_format, mean_dtype), correction, mask)
 
+    @property
+    def has_default_format(self) -> bool:
+        return self.format == choose_format(self.stage, "auto")
+
+    def follows(self, weight: np.dtype) -> bool:
+        """Whether some array of the state takes the dtype of such a weight."""
+        return any(self.format.dtype(field, weight) == weight for field in self.format.fields)
+
     def in_format(self, name: StateFormat) -> Self:
         """The part in the chain's format, unless it has one of its own."""
-        if self.format != choose_format(self.stage, "auto"):
+        if not self.has_default_format:
             return self
         return dataclasses.replace(self, format=choose_format(self.stage, name))
 

@@ -14,11 +14,10 @@ from adam_jax.engine import layouts
 from adam_jax.engine.foreign_state import first_foreign_state
 from adam_jax.engine.pipeline import Pipeline, States
 from adam_jax.engine.stage_part import StagePart
-from adam_jax.engine.without_params import needs_mark
 from adam_jax.features.masks import flags_of
 from adam_jax.features.skipping import SkipState
 from adam_jax.storage import placement
-from adam_jax.storage.dtypes import BFLOAT16, Arrays, is_inexact
+from adam_jax.storage.dtypes import Arrays, is_inexact
 from adam_jax.storage.formats import Format
 from adam_jax.storage.pooling import mean_to
 
@@ -38,12 +37,12 @@ def initial_state(pipeline: Pipeline, params: optax.Params, inner: bool) -> opta
     if inner:
         return pipeline.joined(first)
     may_count = pipeline.steady_count(states) is None
-    if layouts.is_placeholder(params) and (may_count or needs_mark(pipeline, [BFLOAT16])):
+    if layouts.is_placeholder(params) and (may_count or pipeline.needs_mark([jnp.bfloat16])):
         return layouts.for_placeholder(pipeline.joined(first), may_count)
     if may_count and pipeline.rounds_anything(states, params):
-        first = first._replace(rounding_count=jnp.zeros([], jnp.int32))
+        return pipeline.joined(first._replace(rounding_count=jnp.zeros([], jnp.int32)))
     dtypes = {weight.dtype for weight in jax.tree.leaves(params)}
-    return pipeline.joined(first._replace(marked=needs_mark(pipeline, dtypes)))
+    return pipeline.joined(first._replace(marked=pipeline.needs_mark(dtypes)))
 
 
 def _first_state(part: StagePart, params: optax.Params, offload: bool) -> optax.OptState:

@@ -37,7 +37,7 @@ def step(
     grads, params = placement.fetched(trees.arrays_only((grads, params)))
     old = pipeline.split(state)
     if params is None and pipeline.writer.rounds:
-        check_weights_are_wide(pipeline, grads, old)
+        check_weights_are_wide(pipeline, grads, state)
     updates, summed, rows = row_inputs.merge_tree(grads, params, indices, pad=pipeline.has_foreign)
     skips = old.skips
     if skips is not None:

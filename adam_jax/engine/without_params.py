@@ -1,44 +1,38 @@
-"""Refuses a step without `params` where the weights may be 16-bit, as it could not round them.
+"""Refuses a step without `params` where the weights may be 16-bit, as it could not round them."""
 
-Gradients may have been widened on their way, so the state must tell. Mostly its moments do, by
-being 16-bit too. Where they would not, `init` marks it.
-"""
-
-from collections.abc import Iterable
+import functools
 
 import jax
-import numpy as np
 import optax
 
-from adam_jax.engine.pipeline import Pipeline, States
-from adam_jax.engine.stage_part import StagePart
-from adam_jax.storage.dtypes import BFLOAT16, is_narrow, is_narrow_array, widened
+from adam_jax.engine import layouts
+from adam_jax.engine.pipeline import Pipeline
+from adam_jax.engine.state import initial_state
+from adam_jax.engine.survey import abstract_state
+from adam_jax.storage.dtypes import is_narrow_array
 
 
-def _telling_fields(part: StagePart, weight: np.dtype) -> list[str]:
-    """The fields that have another dtype for such a weight than for a float32 one."""
-    dtype = part.format.dtype
-    return [f for f in part.format.fields if dtype(f, weight) != dtype(f, widened(weight))]
-
-
-def needs_mark(pipeline: Pipeline, weights: Iterable[np.dtype]) -> bool:
-    """Whether some weights are 16-bit, and nothing else would stop a step without `params`."""
-    narrow = set(filter(is_narrow, weights))
-    stages = [part for part in pipeline.flat if isinstance(part, StagePart)]
-    told = any(_telling_fields(part, dtype) for part in stages for dtype in narrow)
-    asks = pipeline.writer.state_type or any(part.stage._reads_weights for part in stages)
-    return bool(narrow) and pipeline.writer.rounds and not told and not asks
-
-
-def check_weights_are_wide(pipeline: Pipeline, grads: optax.Updates, states: States) -> None:
-    moments = [
-        part.arrays(state)[field]
-        for part, state in zip(pipeline.flat, states.parts, strict=True)
-        if isinstance(part, StagePart)
-        for field in _telling_fields(part, BFLOAT16)
-    ]
-    if states.marked or any(map(is_narrow_array, jax.tree.leaves((grads, moments)))):
+def check_weights_are_wide(pipeline: Pipeline, grads: optax.Updates, state: optax.OptState) -> None:
+    narrow_gradients = any(map(is_narrow_array, jax.tree.leaves(grads)))
+    if (
+        narrow_gradients
+        or layouts.is_marked(state)
+        or not _fits_weights_like(grads, pipeline, state)
+    ):
         raise ValueError(
-            "Small steps would be lost on 16-bit weights, as rounding needs to see them. Call "
+            "The weights may be 16-bit, and small steps are lost unless rounding sees them. Call "
             "update(grads, state, params), or use an optimizer with round_updates=False."
         )
+
+
+def _fits_weights_like(grads: optax.Updates, pipeline: Pipeline, state: optax.OptState) -> bool:
+    """Whether `init` would round as much of the state for weights of the gradients' dtype."""
+    narrow = {path for path, x in jax.tree.leaves_with_path(state) if is_narrow_array(x)}
+    has_count = layouts.rounding_count(state) is not None
+    if not narrow and not has_count:
+        return True
+    expected = abstract_state(functools.partial(initial_state, pipeline, inner=False), grads)
+    wide = {path for path, x in jax.tree.leaves_with_path(expected) if not is_narrow_array(x)}
+    return narrow.isdisjoint(wide) and (
+        layouts.rounding_count(expected) is not None or not has_count
+    )

@@ -10,7 +10,6 @@ from jax import Array
 from jax.typing import DTypeLike
 
 Arrays: TypeAlias = dict[str, Array]
-BFLOAT16 = np.dtype(jnp.bfloat16)
 
 
 def is_inexact(dtype: DTypeLike) -> bool:

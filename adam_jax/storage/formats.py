@@ -17,15 +17,7 @@ from adam_jax.slots import Mean, MeanSquare, Size, Slot
 from adam_jax.stages.base import NO_STEPS, Stage, checked_blank_state
 from adam_jax.stages.factored import FactoredMoments
 from adam_jax.storage import codecs, derivatives
-from adam_jax.storage.dtypes import (
-    BFLOAT16,
-    Arrays,
-    cast,
-    is_complex,
-    is_inexact,
-    is_narrow,
-    widened,
-)
+from adam_jax.storage.dtypes import Arrays, cast, is_complex, is_inexact, is_narrow, widened
 from adam_jax.storage.fixed_point import (
     FIXED_POINT,
     FactoredMomentsState,
@@ -77,7 +69,7 @@ class Separate:
         if slot.precise or not stores_bfloat16(self.name, weight_dtype):
             return widened(weight_dtype)
         _refuse_complex(weight_dtype)
-        return BFLOAT16
+        return np.dtype(jnp.bfloat16)
 
     def accepts(self, field: str, dtype: np.dtype) -> bool:
         return not is_narrow(dtype) or self.dtype(field, dtype) == dtype

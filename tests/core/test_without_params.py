@@ -2,7 +2,6 @@
 
 import pickle
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,23 +29,16 @@ class Descent(adam_jax.Stage):
 STEPS = {
     "adam": adam_jax.adam(0.1),
     "scheduled adam": adam_jax.adam(RATE),
-    "bfloat16 m": adam_jax.adam(0.1, mu_dtype=jnp.bfloat16),
-    **{name: adam_jax.adam(RATE, state_format=name) for name in FORMATS[1:]},
     "centered": adam_jax.rmsprop(RATE, decay=0.0, eps=1.0, centered=True),
     "sgd": adam_jax.sgd(0.1),
     "scheduled sgd": adam_jax.sgd(RATE),
-    "16-bit momentum": adam_jax.sgd(0.1, 0.9, state_format="16bit"),
     "stages": optax.chain(adam_jax.scale_by_adam(), adam_jax.scale_by_learning_rate(RATE)),
     "rate alone": optax.chain(optax.scale(1.0), adam_jax.scale_by_learning_rate(RATE)),
     "Optax's adam": adam_jax.chain(optax.adam(0.1)),
-    "Optax's 16-bit adam": adam_jax.chain(optax.adam(0.1), state_format="16bit"),
-    "Optax's rate": adam_jax.chain(
-        adam_jax.scale_by_adam(state_format="8bit"), optax.scale_by_learning_rate(RATE)
-    ),
     "wrapped rate": adam_jax.chain(
         adam_jax.scale_by_adam(), optax.apply_if_finite(optax.scale_by_learning_rate(RATE), 1)
     ),
-    "in a wrapper": optax.MultiSteps(adam_jax.adam(RATE, state_format="8bit"), 1),
+    "in a wrapper": optax.MultiSteps(adam_jax.adam(RATE), 1),
     "master bits": adam_jax.chain(adam_jax.adam(0.1), state_format="8bit", master_bits=24),
     "own stage": adam_jax.chain(Descent()),
 }
@@ -73,11 +65,20 @@ def test_16_bit_weights_are_refused_even_if_the_gradients_were_widened(name, dty
             jax.eval_shape(tx.update, grads, state)
 
 
-@pytest.mark.parametrize("first", [optax.clip(1.0), adam_jax.scale_by_learning_rate(-1.0)])
-def test_16_bit_gradients_are_refused_whatever_comes_first(first):
-    tx = adam_jax.chain(first, adam_jax.adam(0.1))
+def test_a_bfloat16_m_is_not_taken_for_a_sign_of_the_weights():
+    tx = adam_jax.adam(0.1, mu_dtype=jnp.bfloat16)
+    np.testing.assert_allclose(tx.update(GRADS, tx.init(GRADS))[0].mean(), -0.1, rtol=0.02)
     with refused():
-        tx.update(jnp.bfloat16(GRADS), tx.init(GRADS))
+        tx.update(GRADS, tx.init(jnp.bfloat16(GRADS)))
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("state_format", FORMATS)
+@pytest.mark.parametrize("first", [optax.clip(1.0), adam_jax.scale_by_learning_rate(-1.0)])
+def test_16_bit_gradients_are_refused_whatever_comes_first(first, state_format, dtype):
+    tx = adam_jax.chain(first, adam_jax.adam(0.1), state_format=state_format)
+    with refused():
+        tx.update(GRADS.astype(dtype), tx.init(GRADS))
 
 
 @pytest.mark.parametrize(
@@ -89,26 +90,22 @@ def test_what_does_not_round_needs_no_params(tx, size):
     np.testing.assert_allclose(np.float32(tx.update(weights, tx.init(weights))[0]), size, rtol=0.01)
 
 
-@pytest.mark.parametrize("name", ["sgd", "scheduled sgd", "8bit"])
-def test_the_mark_changes_no_checkpoint_and_survives_each_kind(name, tmp_path):
-    tx, weights = STEPS[name], jnp.bfloat16(GRADS)
-    state = tx.init(weights)
-    fields = serialization.to_state_dict(state)
+@pytest.mark.parametrize("name", ["adam", "scheduled adam"])
+def test_the_mark_is_in_no_checkpoint_and_comes_back_with_each(name, tmp_path):
+    tx = STEPS[name]
+    marked, unmarked = tx.init(jnp.float16(GRADS)), tx.init(GRADS)
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "run", state)
+        checkpointer.save(tmp_path / "run", unmarked)
         checkpointer.wait_until_finished()
-        by_orbax = checkpointer.restore(tmp_path / "run", state)
-    by_flax, converted = (
-        restore(state, fields)
-        for restore in (serialization.from_state_dict, lambda a, b: adam_jax.convert_state(b, a))
-    )
-    for restored in by_orbax, by_flax, converted, pickle.loads(pickle.dumps(state)):
+        by_orbax = checkpointer.restore(tmp_path / "run", marked)
+    by_flax = serialization.from_bytes(marked, serialization.to_bytes(unmarked))
+    converted = adam_jax.convert_state(unmarked, like=marked)
+    for restored in by_orbax, by_flax, converted, pickle.loads(pickle.dumps(marked)):
         with refused():
             tx.update(GRADS, restored)
-    if name != "sgd":  # Which has a count only on 16-bit weights.
-        chex.assert_trees_all_equal(fields, serialization.to_state_dict(tx.init(GRADS)))
-        ((path, _),) = optax.tree.get_all_with_path(state[1], "count")
-        assert path[-1].tuple_name == "ScaleByScheduleState"
+    assert serialization.to_bytes(marked) == serialization.to_bytes(unmarked)
+    counts = (optax.tree.get_all_with_path(state, "count") for state in (marked, unmarked))
+    assert next(counts) == next(counts)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -120,13 +117,19 @@ def test_map_params_gives_a_prefix_of_a_marked_state(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("adam", "float32"), ("adam", "bfloat16"), ("adamw", "float16")]
+    ("name", "dtype", "options"),
+    [
+        ("adam", "float32", {}),
+        ("adam", "bfloat16", {}),
+        ("adamw", "float16", {}),
+        ("adam", "float16", {"state_format": "float32"}),
+    ],
 )
-def test_the_usual_states_have_no_mark(name, dtype):
-    def structures(library):
-        tx = getattr(library, name)(RATE)
+def test_the_usual_states_have_no_mark(name, dtype, options):
+    def structures(tx):
         state = tx.init(GRADS.astype(dtype))
         mapped = optax.tree.map_params(tx, jnp.ndim, state, transform_non_params=jnp.ndim)
         return jax.tree.structure((state, mapped))
 
-    assert structures(adam_jax) == structures(optax)
+    ours, theirs = getattr(adam_jax, name)(RATE, **options), getattr(optax, name)(RATE)
+    assert structures(ours) == structures(theirs)
