@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import hashlib
 import json
+import logging
 import math
 import re
 import signal
@@ -126,11 +127,12 @@ def load_tokenizer(folder: Path, model: Llama) -> Tokenizer:
     return tokenizer
 
 
-def is_western(data: bytes) -> bool:
-    """Damaged UTF-8 and other alphabets decode as Windows-1252 too, but into nonsense."""
+def could_be_windows_1252(data: bytes) -> bool:
+    """Damaged UTF-8 and other alphabets decode that way too, but into nonsense."""
     plain, whole = (len(data.decode(codec, "ignore").encode()) for codec in ("ascii", "utf-8"))
-    in_utf_8_characters, outside_them = whole - plain, len(data) - whole
-    return in_utf_8_characters < outside_them <= 2 * plain
+    mostly_ascii = plain > len(data) / 2
+    others_mostly_utf_8 = whole - plain > (len(data) - plain) * 2 / 3
+    return mostly_ascii and not others_mostly_utf_8
 
 
 def read_text(path: Path) -> str:
@@ -144,7 +146,7 @@ def read_text(path: Path) -> str:
         read.original_encoding not in ENCODINGS
         or read.contains_replacement_characters
         or "\0" in read.unicode_markup
-        or (read.original_encoding == "windows-1252" and not is_western(data))
+        or (read.original_encoding == "windows-1252" and not could_be_windows_1252(data))
     ):
         raise InputError(
             f"{path} has a broken character, as a file that was cut can, or is not in UTF-8, "
@@ -186,7 +188,9 @@ def fingerprint(contents: bytes) -> str:
 def reading_checkpoint(out: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError) as error:
+    except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
+        raise  # The checkpoint may be whole.
+    except Exception as error:  # Orbax raises no narrower kind for a damaged array.
         message = f"{out / 'checkpoints'} is damaged, or another program's. Choose a new --out."
         raise InputError(message) from error
 
@@ -350,6 +354,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    for library in "asyncio", "bs4":  # Their reports of a damaged file would bury ours.
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         finetune(parse(arguments))
     except KeyboardInterrupt:

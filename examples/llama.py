@@ -108,10 +108,12 @@ class Llama(NamedTuple):
             raise InputError(f"{path} lacks {', '.join(missing)}. Get it again.")
         model = cls(**{name: config[name] for name in cls._fields if name in config})
         for (name, kind), value in zip(cls.__annotations__.items(), model, strict=True):
-            if not isinstance(value, kind | int):
+            if not isinstance(value, kind | int) or (isinstance(value, int | float) and value < 0):
                 raise InputError(f"{path} is damaged: {name} cannot be {json.dumps(value)}.")
         if model.num_attention_heads % (model.num_key_value_heads or 1):
             raise InputError(f"{path} is damaged: num_key_value_heads must divide the heads.")
+        if model.head_size % 2:
+            raise InputError(f"{path} is damaged: a head's size must be even.")
         return model
 
     @property

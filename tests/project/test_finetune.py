@@ -149,13 +149,20 @@ def test_a_copy_runs_outside_the_project_and_never_rewrites_its_model(arguments,
             source = file.read()
         assert not re.search(r"(from|import) adam_jax\.", source)
         (tmp_path / f"{module.__name__}.py").write_text(source, encoding="utf-8")
-    subprocess.run([sys.executable, "finetune.py", *arguments], cwd=tmp_path, check=True)
+    command = [sys.executable, "finetune.py", *arguments]
+    subprocess.run(command, cwd=tmp_path, check=True)
     losses = json.loads((tmp_path / "out/loss.json").read_text())
     assert losses[-1][1] < losses[0][1] / 10
 
     (tmp_path / "out/model/config.json").write_text("edited")
-    subprocess.run([sys.executable, "finetune.py", *arguments], cwd=tmp_path, check=True)
+    subprocess.run(command, cwd=tmp_path, check=True)
     assert (tmp_path / "out/model/config.json").read_text() == "edited"
+
+    # On one device, some arrays are too large for Orbax to keep in its index.
+    for file in tmp_path.glob("out/checkpoints/*/default/ocdbt.process_0/d/*"):
+        file.unlink()
+    errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "checkpoints is damaged" in errors
 
 
 @pytest.mark.slow
@@ -192,8 +199,8 @@ def test_a_text_gives_the_same_tokens_however_it_was_saved(encoding, newline, tm
     ("text", "encoding"),
     [
         ("An index of −1 is padding. " * 40, "utf-8"),
-        ("ÉÈÀÇ hääyö € ™ ½ §§ 12\n" * 40, "cp1252"),
-        ("Für mich ist er „groß“ und schön.\n" * 40, "cp1252"),  # ß“ is valid in UTF-8.
+        ("ÉÈÀÇ hääyö € ™ ½ §§ 12 | 34\n" * 40, "cp1252"),
+        ("„Ich weiß“, sagte er, „viel Spaß“ für dich.\n" * 40, "cp1252"),  # ß“ is valid in UTF-8.
     ],
     ids=["utf-8", "cp1252", "partly valid utf-8"],
 )
@@ -219,6 +226,7 @@ def test_each_row_begins_with_the_start_token(template, start, tmp_path):
         ("text", "one café “four”".encode()[:-1], "has a broken character"),
         ("text", "café café ".encode() + "café".encode("cp1252"), "has a broken character"),
         ("text", "один два три".encode("cp1251"), "Save it as UTF-8"),
+        ("text", "我們的天氣很好。".encode("big5"), "Save it as UTF-8"),
         ("base/config.json", b"{", "config.json is damaged"),
         ("base/tokenizer.json", b"{", "tokenizer.json is missing or damaged"),
         ("out/checkpoints/0/mine", b"", "damaged, or another program's"),
@@ -243,6 +251,8 @@ def test_a_file_that_cannot_be_used(file, contents, message, arguments, tmp_path
         ({"rope_scaling": {"rope_type": "llama3"}}, "lacks factor"),
         ({"rope_scaling": "linear"}, 'rope_scaling="linear"'),
         ({"num_key_value_heads": 3}, "num_key_value_heads must divide"),
+        ({"head_dim": 7}, "must be even"),
+        ({"num_hidden_layers": -1}, "num_hidden_layers cannot be -1"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ({"num_hidden_layers": 1}, "should not have the weight model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
