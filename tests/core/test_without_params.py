@@ -108,6 +108,14 @@ def test_the_mark_is_in_no_checkpoint_and_comes_back_with_each(name, tmp_path):
     assert next(counts) == next(counts)
 
 
+def test_a_checkpoint_with_no_place_for_the_mark_is_converted():
+    tx, saved = STEPS["own stage"], {"0": {"count": np.int32(7)}}  # As 0.2.0 wrote it.
+    state = adam_jax.convert_state(saved, like=tx.init(jnp.bfloat16(GRADS)))
+    assert state[0].count == optax.tree.get(state, "rounding_count") == 7
+    with refused():
+        tx.update(GRADS, state)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", [name for name in STEPS if name != "own stage"])
 def test_map_params_gives_a_prefix_of_a_marked_state(name, dtype):
