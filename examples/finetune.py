@@ -286,7 +286,8 @@ def generate(model: Llama, params: optax.Params, prompt: np.ndarray, count: int 
 
     tokens = np.pad(prompt, (0, count))
     for place in range(len(prompt), len(tokens)):
-        tokens = sampled(params, tokens, place)
+        # With a long queue of steps, the devices of one CPU can wait for each other for good.
+        tokens = sampled(params, tokens, place).block_until_ready()
     return tokens.tolist()
 
 

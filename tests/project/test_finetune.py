@@ -292,6 +292,14 @@ def test_a_run_that_diverges_keeps_its_last_checkpoint(arguments, tmp_path):
     assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == [str(step - 1)]
 
 
+@pytest.mark.slow
+def test_a_long_sample_does_not_deadlock_the_devices(tmp_path):
+    model = llama.Llama.from_folder(write_model(tmp_path))
+    params = llama.load(tmp_path, jax.tree.map(finetune.sharded, model.shapes("float32")))
+    tokens = finetune.generate(model, params, np.arange(9), count=400)
+    assert tokens[:9] == list(range(9)) and len(tokens) == 409
+
+
 def test_weights_that_were_cut_short(tmp_path):
     file = write_model(tmp_path) / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-1])
