@@ -133,8 +133,8 @@ class Pipeline:
         rounded = states, params if self.writer.rounds else None
         return any(map(is_narrow_array, jax.tree.leaves(rounded)))
 
-    def needs_mark(self, weights: Iterable[np.dtype]) -> bool:
-        """Whether some weights are 16-bit, and only a mark could stop a step without `params`.
+    def may_need_mark(self, weights: Iterable[np.dtype]) -> bool:
+        """Whether some weights are 16-bit, and our stages would not stop a step without `params`.
 
         A mark changes the type of the pytree, which other tools may notice. So a state whose format
         the user has chosen goes without.

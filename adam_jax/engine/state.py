@@ -14,10 +14,11 @@ from adam_jax.engine import layouts
 from adam_jax.engine.foreign_state import first_foreign_state
 from adam_jax.engine.pipeline import Pipeline, States
 from adam_jax.engine.stage_part import StagePart
+from adam_jax.engine.survey import abstract_state, shapes_of
 from adam_jax.features.masks import flags_of
 from adam_jax.features.skipping import SkipState
 from adam_jax.storage import placement
-from adam_jax.storage.dtypes import Arrays, is_inexact
+from adam_jax.storage.dtypes import Arrays, is_inexact, is_narrow_array
 from adam_jax.storage.formats import Format
 from adam_jax.storage.pooling import mean_to
 
@@ -37,12 +38,27 @@ def initial_state(pipeline: Pipeline, params: optax.Params, inner: bool) -> opta
     if inner:
         return pipeline.joined(first)
     may_count = pipeline.steady_count(states) is None
-    if layouts.is_placeholder(params) and (may_count or pipeline.needs_mark([jnp.bfloat16])):
+    if layouts.is_placeholder(params) and (may_count or pipeline.may_need_mark([jnp.bfloat16])):
         return layouts.for_placeholder(pipeline.joined(first), may_count)
     if may_count and pipeline.rounds_anything(states, params):
         return pipeline.joined(first._replace(rounding_count=jnp.zeros([], jnp.int32)))
-    dtypes = {weight.dtype for weight in jax.tree.leaves(params)}
-    return pipeline.joined(first._replace(marked=pipeline.needs_mark(dtypes)))
+    state, dtypes = pipeline.joined(first), {weight.dtype for weight in jax.tree.leaves(params)}
+    if pipeline.may_need_mark(dtypes) and fits_weights_like(shapes_of(params), pipeline, state):
+        return layouts.with_mark(state)
+    return state
+
+
+def fits_weights_like(like: optax.Params, pipeline: Pipeline, state: optax.OptState) -> bool:
+    """Whether `init` would round as much of the state for weights of those dtypes."""
+    narrow = {path for path, x in jax.tree.leaves_with_path(state) if is_narrow_array(x)}
+    has_count = layouts.rounding_count(state) is not None
+    if not narrow and not has_count:
+        return True
+    expected = abstract_state(functools.partial(initial_state, pipeline, inner=False), like)
+    wide = {path for path, x in jax.tree.leaves_with_path(expected) if not is_narrow_array(x)}
+    return narrow.isdisjoint(wide) and (
+        layouts.rounding_count(expected) is not None or not has_count
+    )
 
 
 def _first_state(part: StagePart, params: optax.Params, offload: bool) -> optax.OptState:

@@ -38,6 +38,7 @@ STEPS = {
     "wrapped rate": adam_jax.chain(
         adam_jax.scale_by_adam(), optax.apply_if_finite(optax.scale_by_learning_rate(RATE), 1)
     ),
+    "Optax's moments": adam_jax.chain(optax.scale_by_adam(), adam_jax.scale_by_learning_rate(RATE)),
     "in a wrapper": optax.MultiSteps(adam_jax.adam(RATE), 1),
     "master bits": adam_jax.chain(adam_jax.adam(0.1), state_format="8bit", master_bits=24),
     "own stage": adam_jax.chain(Descent()),
@@ -141,3 +142,9 @@ def test_the_usual_states_have_no_mark(name, dtype, options):
 
     ours, theirs = getattr(adam_jax, name)(RATE, **options), getattr(optax, name)(RATE)
     assert structures(ours) == structures(theirs)
+
+
+def test_bfloat16_moments_of_optax_need_no_mark():
+    tx = STEPS["Optax's moments"]
+    ours, theirs = (x.init(jnp.bfloat16(GRADS)) for x in (tx, optax.adam(RATE)))
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
