@@ -113,7 +113,11 @@ def peak_bytes(dtype: str, make_step, tx) -> int:
     """On the card, in a whole training step of the 7B Llama on one sequence of 1,024 tokens."""
     arguments = h100.arguments(tx, LLAMA_7B.shapes(dtype))
     tokens = h100.placed(jax.ShapeDtypeStruct((1, 1025), "int32"))
-    memory = h100.compile_step(make_step(LLAMA_7B.loss, tx), *arguments, tokens).memory_analysis()
+    return peak_of(h100.compile_step(make_step(LLAMA_7B.loss, tx), *arguments, tokens))
+
+
+def peak_of(compiled) -> int:
+    memory = compiled.memory_analysis()
     new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs
 

@@ -1,0 +1,55 @@
+"""Really trains the 7B Llama on a GPU, in each set-up that `compiled.py` only compiles."""
+
+import argparse
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import numpy as np
+
+from benchmarks.compiled import WHOLE_STEPS, peak_of
+from benchmarks.llama import LLAMA_7B
+from benchmarks.speed import seconds_per_call
+
+STEPS = 8
+
+
+def measure(label: str, layers: int, rows: int) -> str:
+    dtype, make_step, tx = WHOLE_STEPS[label]
+    model, device = LLAMA_7B._replace(layers=layers), jax.devices()[0]
+    tokens = np.random.default_rng(0).integers(model.words, size=(rows, 1025))
+    params = jax.jit(model.init, static_argnums=0)(dtype, jax.random.key(0))
+    carry, losses = [params, jax.jit(tx.init)(params)], []
+    step = jax.jit(make_step(model.loss, tx), donate_argnums=(0, 1)).lower(*carry, tokens).compile()
+
+    def call():
+        *carry[:], value = step(*carry, tokens)[:3]
+        losses.append(float(value))
+        return carry
+
+    seconds = np.median([seconds_per_call(call) for _ in range(STEPS)])
+    return (
+        f"{peak_of(step) / 1e9:.1f} | {device.memory_stats()['peak_bytes_in_use'] / 1e9:.1f} | "
+        f"{seconds * 1e3:.0f} | {rows * 1024 / seconds:.0f} | {losses[0]:.2f} to {losses[-1]:.2f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help='a regex on names like "Optax, clipped"')
+    parser.add_argument("--layers", type=int, default=LLAMA_7B.layers)
+    parser.add_argument("--rows", type=int, default=1, help="sequences of 1,024 tokens in a batch")
+    options = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    print("| Step | Compiled, GB | Peak, GB | ms | Tokens a second | Loss on the one batch |")
+    for label in filter(re.compile(options.only).search, WHOLE_STEPS):
+        # A process has only one peak.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            row = pool.submit(measure, label, options.layers, options.rows)
+            print(f"| {label} | {row.exception() or row.result()} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
