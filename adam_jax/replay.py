@@ -32,7 +32,7 @@ def variables(atoms: Iterable[object]) -> list[core.Var]:
 
 def trace(
     function: Callable[..., Output], *trees: optax.Params
-) -> tuple[core.ClosedJaxpr, Callable[[Sequence[object]], Output]]:
+) -> tuple[core.Jaxpr, Callable[[Sequence[object]], Output]]:
     """The function's program, and what builds its result, which may hold any Python object."""
     results = []
 
@@ -60,7 +60,7 @@ class ScanOperands(NamedTuple):
 
 def scan_operands(scan: core.JaxprEqn) -> ScanOperands:
     """What is stacked has one more axis outside than inside. JAX's own record of it is private."""
-    body = scan.params["jaxpr"].jaxpr
+    body = scan.params["jaxpr"]
 
     def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
         return sum(len(shape_of(a)) == len(shape_of(b)) for a, b in zip(outer, inner, strict=True))
@@ -105,14 +105,13 @@ def evaluate(
 
 
 def known_at_start(
-    traced: core.ClosedJaxpr | core.Jaxpr, inputs: Sequence[Array | StandIn]
+    traced: core.Jaxpr, inputs: Sequence[Array | StandIn]
 ) -> dict[core.Var, Array | StandIn]:
-    jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
-    return dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+    return dict(zip(traced.all_invars, [*traced.consts, *inputs], strict=True))
 
 
 def run(
-    traced: core.ClosedJaxpr | core.Jaxpr, inputs: Sequence[Array | StandIn], hook: Hook[StandIn]
+    traced: core.Jaxpr, inputs: Sequence[Array | StandIn], hook: Hook[StandIn]
 ) -> list[Array | StandIn]:
     known = known_at_start(traced, inputs)
     evaluate(traced.eqns, known, hook)

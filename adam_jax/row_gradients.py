@@ -31,7 +31,7 @@ class _Leaf(NamedTuple):
     place: int
 
 
-def _uses_besides_lookups(traced: core.ClosedJaxpr) -> dict[int, str]:
+def _uses_besides_lookups(traced: core.Jaxpr) -> dict[int, str]:
     """For each input that is used for more than looking up rows, the first such operation."""
     uses: dict[int, str] = {}
 

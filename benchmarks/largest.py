@@ -46,11 +46,11 @@ def measure(arguments: list[str], share: float) -> str:
     def compiled(layers: int):
         return finetune.compile_step(LLAMA_7B._replace(num_hidden_layers=layers), options)
 
-    layers = bisect.bisect(range(1, 256), budget, key=lambda n: finetune.peak_bytes(compiled(n)[2]))
+    layers = bisect.bisect(range(1, 256), budget, key=lambda n: finetune.peak_bytes(compiled(n)[1]))
     if not layers:
         return "Not one layer fits"
-    init, step, plan = compiled(layers)
-    params = jax.tree.map(random_weights, plan.out_info[0])
+    init, step = compiled(layers)
+    params = jax.tree.map(random_weights, step.out_info[0])
     state, losses, start = init(params), [], time.perf_counter()
     rows = np.random.default_rng(0).integers(32_000, size=(options.batch, options.context + 1))
     for _ in range(STEPS):
@@ -59,7 +59,7 @@ def measure(arguments: list[str], share: float) -> str:
     process = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Linux counts in KiB.
     peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", process)
     return (
-        f"{layers} | {optax.tree.size(params) / 1e9:.2f} | {finetune.peak_bytes(plan) / 1e9:.1f} | "
+        f"{layers} | {optax.tree.size(params) / 1e9:.2f} | {finetune.peak_bytes(step) / 1e9:.1f} | "
         f"{peak / 1e9:.1f} | {(time.perf_counter() - start) / STEPS:.0f} | {', '.join(losses)}"
     )
 

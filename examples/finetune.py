@@ -80,13 +80,8 @@ def sharded(like: jax.ShapeDtypeStruct, axis: int = -1) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
 
 
-def compile_step(
-    model: Llama, options: argparse.Namespace
-) -> tuple[Callable, Callable, jax.stages.Compiled]:
-    """`make_step` for all devices, and its step as compiled before any weight exists.
-
-    Call the jitted step, as on jax 0.10 the compiled one refuses 4-bit arrays.
-    """
+def compile_step(model: Llama, options: argparse.Namespace) -> tuple[Callable, jax.stages.Compiled]:
+    """`make_step` for all devices. The step is compiled before any weight exists."""
     init, step = make_step(model, options)
     params = model.shapes(options.dtype)
     params, state = jax.tree.map(sharded, (params, jax.eval_shape(init, params)))
@@ -94,7 +89,7 @@ def compile_step(
     layout = jax.tree.map(lambda like: like.sharding, (params, state))
     inputs, outputs = (*layout, sharded(rows, axis=0).sharding), (*layout, None, None)
     step = jax.jit(step, donate_argnums=(0, 1), in_shardings=inputs, out_shardings=outputs)
-    return jax.jit(init, out_shardings=layout[1]), step, step.lower(params, state, rows).compile()
+    return jax.jit(init, out_shardings=layout[1]), step.lower(params, state, rows).compile()
 
 
 def peak_bytes(step: jax.stages.Compiled) -> int:
@@ -235,15 +230,15 @@ def train(
     if done != options.steps and (options.out / "model").exists():
         raise InputError(f"{options.out / 'model'} would be overwritten. Move it away.")
 
-    init, take_step, compiled = compile_step(model, options)
-    gigabytes, devices = peak_bytes(compiled) / 1e9, jax.device_count()
+    init, take_step = compile_step(model, options)
+    gigabytes, devices = peak_bytes(take_step) / 1e9, jax.device_count()
     print(f"A step needs {gigabytes:.3g} GB on each of {devices} device(s).", flush=True)
 
     @jax.jit
     def evaluate(params: optax.Params) -> Array:
         return jax.lax.map(lambda row: model.loss(params, row), held_out[:, None]).mean()
 
-    like = compiled.out_info[:2]
+    like = take_step.out_info[:2]
     if done:
         with reading_checkpoint(options.out):
             params, state = manager.restore(done, args=ocp.args.StandardRestore(like))

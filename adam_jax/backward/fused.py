@@ -7,7 +7,6 @@ from typing import TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import JaxprEqn, Literal, Var, jaxpr_as_fun
@@ -40,7 +39,8 @@ def run_fused(
         slicer = functools.partial(_Slicer, loop, index, known, old)
 
         carry, ys = slicer().body(carry)
-        new, parts = _finished_before_writing(lambda: slicer().after(ys, wanted), index, buffers)
+        # If XLA fused the update with the writes, it would need a copy of each buffer.
+        new, parts = jax.lax.optimization_barrier(slicer().after(ys, wanted))
         buffers = list(map(functools.partial(_put, index), buffers, new, axes))
         return (carry, buffers), parts
 
@@ -67,16 +67,6 @@ def _start(loop: Loop, known: dict[Var, Array]) -> list[Array]:
 def _over_layers(loop: Loop, body: Callable, start: Output) -> tuple[Output, list[Array]]:
     order = {name: loop.scan.params[name] for name in ("reverse", "unroll")}
     return jax.lax.scan(body, start, jnp.arange(loop.length), **order)
-
-
-def _finished_before_writing(
-    compute: Callable[[], Output], index: Array, buffers: list[Array]
-) -> Output:
-    """If XLA fused `compute` with the writes, it would need a copy of each buffer."""
-    if jax.__version_info__ >= (0, 11) or any(map(is_on_host, buffers)):
-        return jax.lax.optimization_barrier(compute())
-    # On a CPU, jax 0.10 drops a barrier too early. It keeps a branch, but not with host arrays.
-    return jax.lax.cond(index >= 0, compute, lambda: optax.tree.zeros_like(jax.eval_shape(compute)))
 
 
 def _put(index: Array, buffer: Array, layer: Array, axis: int) -> Array:

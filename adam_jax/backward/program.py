@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.tree_util import KeyPath, keystr
 
 from adam_jax import replay
@@ -26,10 +26,10 @@ class Weight(NamedTuple):
 
 
 def run_in_loops(
-    traced: ClosedJaxpr, inputs: list[Array], outputs: list[object], weights: list[Weight]
+    jaxpr: Jaxpr, inputs: list[Array], outputs: list[object], weights: list[Weight]
 ) -> dict[Var, Array]:
     """The program's values. Its inputs and its outputs both start with the params and the state."""
-    jaxpr, known = traced.jaxpr, replay.known_at_start(traced, inputs)
+    known = replay.known_at_start(jaxpr, inputs)
     pairs = zip(outputs, jaxpr.invars, strict=False)
     overwritten = {new: old for new, old in pairs if isinstance(new, Var) and _is_alike(new, old)}
     stacks, results = _scanned_weights(jaxpr, weights), variables(outputs)

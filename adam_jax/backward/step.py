@@ -95,7 +95,7 @@ def step_in_backward(
             "Cannot differentiate through step_in_backward. Take the usual step.",
             (params, state, traced.consts),
         )
-        outputs, gradients = rebuilt(traced.jaxpr.outvars)
+        outputs, gradients = rebuilt(traced.outvars)
         paths = [path for path, _ in jax.tree.leaves_with_path(params)]
         weights = list(map(Weight, paths, *map(jax.tree.leaves, gradients)))
         known = run_in_loops(

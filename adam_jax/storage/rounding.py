@@ -55,10 +55,7 @@ def round_to(x: Array, dtype: DTypeLike, noise: ArrayLike) -> Array:
     if dtype != jnp.bfloat16:
         return jnp.where(in_range, onto_grid(x, dtype, noise), x).astype(dtype)
     rounded, cut = drop_bits(bits_of(x), 16, noise), bits_of(x) >> 16
-    # Unless this ends in a cast or a select, a CPU computes it again for each reader, from the old
-    # state. In jax 0.10 only the cast prevents that, and in later ones the select is faster.
-    if jax.__version_info__ < (0, 11):
-        return from_bits(jnp.where(in_range, rounded, cut) << 16).astype(dtype)
+    # Unless this ends in a select, a CPU computes it again for each reader, from the old state.
     return jnp.where(in_range, _as_bfloat16(rounded), _as_bfloat16(cut))
 
 

@@ -52,8 +52,7 @@ def test_a_gpu_steps_by_the_new_moments_and_does_not_decode_them(state_format, e
 def test_rounded_values_are_not_rounded_again_by_a_cast():
     tx = adam_jax.adam(0.1)
     text = jax.jit(tx.update).lower(NARROW, jax.eval_shape(tx.init, NARROW), NARROW).as_text()
-    casts = re.findall(r"stablehlo.convert .*xf32>\) -> tensor<256x512xbf16>", text)
-    assert len(casts) == (2 if jax.__version_info__ < (0, 11) else 0)  # jax 0.10 casts mu and nu.
+    assert not re.search(r"stablehlo.convert .*xf32>\) -> tensor<256x512xbf16>", text)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +151,6 @@ def test_a_cpu_stores_no_float32_array_for_a_factored_step():
     assert compiled.memory_analysis().temp_size_in_bytes / NARROW.size < 1.1
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="jax 0.10 drops barriers too early")
 def test_a_cpu_writes_half_bytes_in_a_loop_of_their_own():
     text = lowered(adam_jax.factored_adamw(0.1, state_format="4bit"), NARROW).compile().as_text()
     assert re.search(r"= s8\[256,512\]\S* fusion", text)
