@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
+from typing import Annotated, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ from jax import Array
 
 from adam_jax.storage.dtypes import is_narrow
 
-Number: TypeAlias = float | np.ndarray | Array
-Interval: TypeAlias = Literal["[0, 1)", "[0, 1]", "[0, inf)", "[1, inf)", "(-inf, inf)"]
+type Number = float | np.ndarray | Array
+type Interval = Literal["[0, 1)", "[0, 1]", "[0, inf)", "[1, inf)", "(-inf, inf)"]
 
 _INSIDE: dict[Interval, Callable[[np.ndarray], np.ndarray]] = {
     "[0, 1)": lambda x: (x >= 0) & (x < 1),
@@ -42,7 +42,7 @@ class Allowed(NamedTuple):
         return array if array.ndim else float(array)
 
 
-Scalar: TypeAlias = Annotated[Array, Allowed("[0, inf)")]
+type Scalar = Annotated[Array, Allowed("[0, inf)")]
 
 
 def _refuse_16_bits(name: str, value: Number) -> None:
@@ -66,7 +66,7 @@ class Decay:
     rate: Number
     correction: Number = 1.0
     underflow: Number = 0.0  # The most that an average at this rate can have lost so far.
-    corrected: bool = dataclasses.field(default=True, metadata={"static": True})
+    corrected: bool = jax.tree.static(default=True)
 
     @classmethod
     def of(cls, name: str, beta: Number, interval: Interval = "[0, 1)") -> Self:

@@ -2,11 +2,12 @@
 
 import copy
 import dataclasses
+import functools
 import typing
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +15,13 @@ import numpy as np
 import optax
 from jax import Array
 
-from adam_jax.hyperparameters import Allowed, Decay, Number
+from adam_jax.hyperparameters import Decay, Number
 from adam_jax.slots import Mean, Size, Slot
+from adam_jax.stages import fields
 from adam_jax.trees import Shape
 
-Values: TypeAlias = SimpleNamespace  # One leaf's slots, as attributes.
+Values = SimpleNamespace  # One leaf's slots, as attributes.
 NO_STEPS = typing.cast(Array, np.int32(0))  # In NumPy, so that an import touches no device.
-Stages = TypeVar("Stages")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,6 @@ class Stage:
     _follows_weights: ClassVar[bool] = False
     _reads_weights: ClassVar[bool] = False  # So a step without `params` always fails.
     State: ClassVar[Callable[..., tuple]]
-    _kinds: ClassVar[dict[str, object]]  # The annotation of each field.
 
     def update(self, g: Array, old: Values, at: Context) -> Array:
         """Maps the previous stage's output `g` to this one's, and passes its slots to `at.keep`."""
@@ -104,71 +104,60 @@ class Stage:
         def __init__(self, *hyperparameters: object, **named: object) -> None: ...
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
-        hints = typing.get_type_hints(cls, include_extras=True)
-        cls._kinds = {field.name: hints[field.name] for field in fields}
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
         _check_declaration(cls)
         cls.State = namedtuple(f"{cls.__name__}State", ["count", *cls.slots], module=cls.__module__)  # type: ignore[misc]
         cls.State.__qualname__ = f"{cls.__qualname__}.State"  # So that pickle can find it.
         cls.State.counts_steps = True  # type: ignore[attr-defined]  # For `convert_state`.
-        flags = [name for name, kind in cls._kinds.items() if kind in _FLAGS]
-        numbers = [name for name in cls._kinds if name not in flags]
+
+        @functools.cache
+        def flags_and_numbers() -> tuple[list[str], list[str]]:
+            flags = [name for name, kind in cls._kinds().items() if kind in fields.SETTINGS]
+            return flags, [name for name in cls._kinds() if name not in flags]
 
         def flatten(stage: Stage) -> tuple[list[Number], tuple[object, ...]]:
-            fields = vars(stage)
-            return [fields[name] for name in numbers], tuple([fields[name] for name in flags])
+            values, (flags, numbers) = vars(stage), flags_and_numbers()
+            return [values[name] for name in numbers], tuple([values[name] for name in flags])
 
         def unflatten(flag_values: tuple[object, ...], values: Sequence[Number]) -> Stage:
             stage = object.__new__(cls)  # Skips the checks, which placeholders would fail.
+            flags, numbers = flags_and_numbers()
             vars(stage).update(zip(flags + numbers, (*flag_values, *values), strict=True))
             return stage
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
+    @classmethod
+    @functools.cache
+    def _kinds(cls) -> dict[str, object]:
+        """Each field's type. It is read at the first use, as it may be defined below the class."""
+        kinds = fields.types_of(cls)
+        for name, kind in kinds.items():
+            remedy = f"must annotate {name} as Decay, Scalar, float, bool, int or str"
+            _require(cls, fields.is_supported(kind), remedy)
+        for name, slot in cls.slots.items():
+            if isinstance(slot, Mean | Size):
+                remedy = f"has no Decay field {slot.decay!r} for its slot {name!r}"
+                _require(cls, fields.is_decay(kinds.get(slot.decay)), remedy)
+        return kinds
+
     def __post_init__(self) -> None:
-        for name, kind in self._kinds.items():
-            vars(self)[name] = _checked(name, kind, vars(self)[name])
+        for name, kind in self._kinds().items():
+            vars(self)[name] = fields.checked(name, kind, vars(self)[name])
 
 
-_FLAGS = (bool, int, str)
-
-
-def _range_of(kind: object) -> tuple[object, Allowed | None]:
-    if kind in (Decay, Decay | None):
-        return Decay, Allowed("[0, 1)")
-    if kind is float:
-        return Array, Allowed("(-inf, inf)")
-    base, *notes = typing.get_args(kind) or [kind]
-    return base, next((note for note in notes if isinstance(note, Allowed)), None)
-
-
-def _checked(name: str, kind: object, value: Number) -> object:
-    base, allowed = _range_of(kind)
-    if allowed is None:
-        return bool(value) if kind is bool else value
-    absent = value is None and kind == Decay | None
-    if absent or isinstance(value, Decay) or (allowed.schedule and callable(value)):
-        return value
-    return Decay.of(name, value, allowed.interval) if base is Decay else allowed.check(name, value)
+def _require(cls: type[Stage], condition: bool, remedy: str) -> None:
+    if not condition:
+        raise TypeError(f"Stage {cls.__name__} {remedy}.")
 
 
 def _check_declaration(cls: type[Stage]) -> None:
-    def require(condition: bool, remedy: str) -> None:
-        if not condition:
-            raise TypeError(f"Stage {cls.__name__} {remedy}.")
-
+    require = functools.partial(_require, cls)
     require(cls.update is not Stage.update, "must define update(self, g, old, at)")
-    kinds = cls._kinds
-    for name, kind in kinds.items():
-        known = kind in _FLAGS or _range_of(kind)[1] is not None
-        require(known, f"must annotate {name} as Decay, Scalar, bool, int or str")
     require(isinstance(cls.slots, Mapping), 'needs slots in a dict, such as {"mu": Mean("b1")}')
     for name, slot in cls.slots.items():
         require(name.isidentifier() and name != "count", f"cannot call a slot {name!r}")
         require(isinstance(slot, Slot), f"needs a Mean, MeanSquare, Norm or Slot as {name!r}")
-        if isinstance(slot, Mean | Size):
-            is_decay = _range_of(kinds.get(slot.decay))[0] is Decay
-            require(is_decay, f"has no Decay field {slot.decay!r} for its slot {name!r}")
         for mean in filter(None, (slot.bounds, slot.centre) if isinstance(slot, Size) else ()):
             require(isinstance(cls.slots.get(mean), Mean), f"has no Mean slot {mean!r}")
 
@@ -192,14 +181,14 @@ def scheduled(stage: Stage) -> bool:
 def on_schedule(stage: Stage, count: Array) -> Stage:
     """The stage, with each schedule replaced by its value at `count`."""
     stage = copy.copy(stage)
-    for name, kind in stage._kinds.items():
+    for name, kind in stage._kinds().items():
         if callable(schedule := vars(stage)[name]):
             value = schedule(count)
-            vars(stage)[name] = Decay(1 - value) if _range_of(kind)[0] is Decay else value
+            vars(stage)[name] = Decay(1 - value) if fields.is_decay(kind) else value
     return stage
 
 
-def at_step(stages: Stages, t: Array) -> Stages:
+def at_step[Stages](stages: Stages, t: Array) -> Stages:
     """Stages with their numbers in the dtype of `t`, and their decays' corrections worked out."""
     return jax.tree.map(
         lambda value: value.at(t) if isinstance(value, Decay) else jnp.asarray(value, t.dtype),

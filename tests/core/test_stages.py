@@ -135,7 +135,7 @@ def test_a_stage_gets_range_checks_and_a_limit_on_its_gradients():
 def test_a_mistake_in_the_declaration(body, message):
     good = {"__annotations__": {"b1": Decay}, "update": lambda self, g, old, at: g}
     with pytest.raises(TypeError, match=f"Stage Mine .*{message}"):
-        type("Mine", (Stage,), good | body)
+        type("Mine", (Stage,), good | body)(0.9)
 
 
 @pytest.mark.parametrize(
