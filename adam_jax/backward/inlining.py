@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 import optax
@@ -11,9 +10,7 @@ from jax.extend import core
 
 from adam_jax import replay
 
-Output = TypeVar("Output")
-
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
 _LONGEST_UNROLLED = 32  # Muon iterates a few times. A much longer loop would be slow to compile.
 
 
@@ -53,6 +50,20 @@ def open_control_flow(equation: core.JaxprEqn, inputs: list[Array]) -> Sequence[
     return _opened(equation, inputs, open_control_flow)
 
 
-def inlined(function: Callable[..., Output], hook: replay.Hook, *trees: optax.Params) -> Output:
+def inlined[Output](
+    function: Callable[..., Output], hook: replay.Hook, *trees: optax.Params
+) -> Output:
     traced, rebuilt = replay.trace(function, *trees)
-    return rebuilt(replay.run(traced, jax.tree.leaves(trees), hook))
+    return rebuilt(replay.run(_in_plain_operations(traced), jax.tree.leaves(trees), hook))
+
+
+def _in_plain_operations(traced: core.Jaxpr) -> core.Jaxpr:
+    """JAX can trace a custom derivative to an opaque operation, which it expands only later."""
+    if not traced.is_high:
+        return traced
+
+    def program(constants: list[Array], inputs: list[Array]) -> Sequence[Array]:
+        return replay.run(traced.with_consts(constants), inputs, replay.bind)
+
+    plain = jax.jit(program).trace(traced.consts, traced.in_avals).lojax.jaxpr
+    return plain.with_consts([*plain.consts, *traced.consts])
