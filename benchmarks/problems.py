@@ -92,7 +92,7 @@ def fine_tune(data_dir: Path | None) -> Problem:
     model = llama.Llama.from_folder(folder)
     weights = llama.load(folder, model.shapes("float32"))
     text = "\n\n".join(shuffled_reviews(data_dir)[0][:200])
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    tokens = Tokenizer.from_file(folder / "tokenizer.json").compile().encode(text).ids
     rows = np.reshape(tokens[: 320 * 129], (320, 129))
     used, targets = np.unique(rows[:, 1:], return_inverse=True)
     head, scale = weights["embed"][used], weights["final_norm"]

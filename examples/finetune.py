@@ -29,7 +29,7 @@ import orbax.checkpoint as ocp
 from jax import Array
 from llama import InputError, Llama
 from matplotlib.figure import Figure
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 from tqdm import trange
 
 import adam_jax
@@ -110,15 +110,15 @@ def find_model(name: str, files: list[str]) -> Path:
         ) from error
 
 
-def load_tokenizer(folder: Path, model: Llama) -> Tokenizer:
+def load_tokenizer(folder: Path, model: Llama) -> CompiledTokenizer:
     try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception as error:  # The library raises no narrower kind.
+        settings = Tokenizer.from_file(folder / "tokenizer.json")
+        settings.truncation = settings.padding = None
+        tokenizer = settings.compile()
+    except (OSError, ValueError) as error:
         raise InputError(f"{folder}/tokenizer.json is missing or damaged ({error}).") from error
     if max(tokenizer.get_vocab().values()) >= model.vocab_size:
         raise InputError(f"The tokenizer in {folder} has more tokens than the model's vocab_size.")
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
     return tokenizer
 
 
@@ -151,15 +151,15 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", read.unicode_markup)
 
 
-def rows_of(text: str, tokenizer: Tokenizer, context: int) -> np.ndarray:
+def rows_of(text: str, tokenizer: CompiledTokenizer, context: int) -> np.ndarray:
     """Rows of `context` + 1 tokens, each with the model's start token if it has one."""
     # In one piece, a long text would take a hundred times its size in memory.
     pieces = (text[i : i + 2**20] for i in range(0, len(text) + 1, 2**20))
     tokens = np.concatenate(
         [np.int32(tokenizer.encode(piece, add_special_tokens=False).ids) for piece in pieces]
     )
-    sample = tokenizer.encode("a")
-    start = np.int32(sample.ids[: sample.special_tokens_mask.index(0)])
+    framed, bare = (tokenizer.encode("a", add_special_tokens=add).ids for add in (True, False))
+    start = np.int32(framed[: framed.index(bare[0])])
     count = len(tokens) // (length := context + 1 - len(start))
     if count < 2:
         raise InputError(

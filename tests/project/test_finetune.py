@@ -52,8 +52,8 @@ def write_model(folder, **changes):
     vocabulary = {word: number for number, word in enumerate(["?", *WORDS])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
-    tokenizer.enable_truncation(4)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer.truncation = tokenizers.Truncation(4)
+    tokenizer.save(folder / "tokenizer.json")
     return folder
 
 
@@ -209,10 +209,13 @@ def test_the_encoding_does_not_depend_on_how_likely_the_text_looks(text, encodin
     assert finetune.read_text(tmp_path / "text") == text
 
 
-@pytest.mark.parametrize(("template", "start"), [("s $A s", [9]), ("$A s", [])])
-def test_each_row_begins_with_the_start_token(template, start, tmp_path):
-    tokenizer = finetune.load_tokenizer(write_model(tmp_path), llama.Llama.from_folder(tmp_path))
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template, None, [("s", 9)])
+@pytest.mark.parametrize("start", [[9], []])
+def test_each_row_begins_with_the_start_token(start, tmp_path):
+    settings = tokenizers.Tokenizer.from_file(path := write_model(tmp_path) / "tokenizer.json")
+    template = [*({"ids": [token]} for token in start), {"seq": "A"}, {"ids": [9]}]
+    settings.post_processor = tokenizers.processors.TemplateProcessing(template)
+    settings.save(path)
+    tokenizer = finetune.load_tokenizer(tmp_path, llama.Llama.from_folder(tmp_path))
     rows = finetune.rows_of(TEXT, tokenizer, 6 + len(start))
     np.testing.assert_array_equal(rows, [[*start, *range(1, 8)]] * 60)
 
