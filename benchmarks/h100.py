@@ -114,15 +114,25 @@ def report(step, *arguments) -> Report:
         kernel.split()[0]: len(re.findall(r"/\*[0-9a-f]{4,}\*/ +(?!NOP)\S", kernel))
         for kernel in code.split("Function : ")[1:]
     }
-    launches = re.findall(r"(\w+) grid: (\[.*?\]) threads: (\[.*?\])", schedule)
+    threads = launches(schedule)
+    instructions = sum(lengths[name] * count for name, count in threads)
+    bytes_moved = _bytes_moved(compiled.as_text())
+    if not (instructions and bytes_moved):
+        raise RuntimeError(
+            f"Counted {instructions} instructions and {bytes_moved} bytes in {len(threads)} "
+            "launches. XLA's dumps have probably changed, so update the patterns in this file."
+        )
     return Report(
-        _bytes_moved(compiled.as_text()),
-        sum(
-            lengths[name] * math.prod(json.loads(grid) + json.loads(block))
-            for name, grid, block in launches
-        ),
+        bytes_moved,
+        instructions,
         max(map(int, re.findall(r"Used (\d+) registers", log))),
-        len(launches),
+        len(threads),
         compiled.memory_analysis().temp_size_in_bytes,
         seconds,
     )
+
+
+def launches(schedule: str) -> list[tuple[str, int]]:
+    """Each launch's kernel, and its number of threads."""
+    found = re.findall(r"kernel=(\w+),.*?blocks: \{(.*?)\}, threads/block: \{(.*?)\}", schedule)
+    return [(name, math.prod(json.loads(f"[{grid},{block}]"))) for name, grid, block in found]

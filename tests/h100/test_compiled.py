@@ -112,3 +112,9 @@ def test_a_factored_step_reads_the_gradient_three_times_and_stores_no_square(col
     # The means and their partial sums add a little. One more array would add at least a half.
     assert 11 <= found.bytes_moved / leaf.size < 11.1
     assert found.temporary_bytes / leaf.size < 0.02
+
+
+def test_a_schedule_that_cannot_be_read_is_an_error(monkeypatch):
+    monkeypatch.setattr(h100, "launches", lambda schedule: [])
+    with pytest.raises(RuntimeError, match="Counted 0 instructions"):
+        per_parameter("adamw", "auto", "float32")
