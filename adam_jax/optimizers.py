@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from optax import ScalarOrSchedule
 
-from adam_jax.engine.printing import Arguments, printable
+from adam_jax.engine.printing import printable
 from adam_jax.engine.stage_part import StagePart
 from adam_jax.engine.transformation import Transformation, from_stages
 from adam_jax.features.masks import Mask
@@ -165,7 +165,7 @@ def factored_adamw(
     return from_stages(*stages, writer=rounding_if(round_updates))
 
 
-def _with_nesterov(
+def _with_nesterov[**Arguments](
     make: Callable[Arguments, Transformation],
 ) -> Callable[Arguments, Transformation]:
     variant = functools.partial(make, nesterov=True)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """Evaluates a traced function again, with a hook that decides what each equation does."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar, cast
+from typing import NamedTuple, cast
 
 import jax
 import optax
@@ -10,12 +10,10 @@ from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 # A hook may return its own stand-ins for arrays. Constants and literals reach it as they are.
-StandIn = TypeVar("StandIn")
-Hook: TypeAlias = Callable[[core.JaxprEqn, list[Array | StandIn]], Sequence[Array | StandIn]]
+type Hook[StandIn] = Callable[[core.JaxprEqn, list[Array | StandIn]], Sequence[Array | StandIn]]
 
 
-Atom: TypeAlias = core.Var | core.Literal
-Output = TypeVar("Output")
+type Atom = core.Var | core.Literal
 
 
 def type_of(atom: Atom) -> ShapedArray:
@@ -30,7 +28,7 @@ def variables(atoms: Iterable[object]) -> list[core.Var]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
-def trace(
+def trace[Output](
     function: Callable[..., Output], *trees: optax.Params
 ) -> tuple[core.Jaxpr, Callable[[Sequence[object]], Output]]:
     """The function's program, and what builds its result, which may hold any Python object."""
@@ -91,11 +89,11 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[Array]) -> list[Array]:
     return result if primitive.multiple_results else [result]
 
 
-def read(atom: Atom, known: dict[core.Var, Array | StandIn]) -> Array | StandIn:
+def read[StandIn](atom: Atom, known: dict[core.Var, Array | StandIn]) -> Array | StandIn:
     return atom.val if isinstance(atom, core.Literal) else known[atom]
 
 
-def evaluate(
+def evaluate[StandIn](
     equations: Iterable[core.JaxprEqn], known: dict[core.Var, Array | StandIn], hook: Hook[StandIn]
 ) -> None:
     """Adds the results of the equations to `known`."""
@@ -104,13 +102,13 @@ def evaluate(
         known.update(zip(equation.outvars, outputs, strict=True))
 
 
-def known_at_start(
+def known_at_start[StandIn](
     traced: core.Jaxpr, inputs: Sequence[Array | StandIn]
 ) -> dict[core.Var, Array | StandIn]:
     return dict(zip(traced.all_invars, [*traced.consts, *inputs], strict=True))
 
 
-def run(
+def run[StandIn](
     traced: core.Jaxpr, inputs: Sequence[Array | StandIn], hook: Hook[StandIn]
 ) -> list[Array | StandIn]:
     known = known_at_start(traced, inputs)

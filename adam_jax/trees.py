@@ -1,7 +1,6 @@
 """Which leaves can be optimized, and how gradients, state and params line up by position."""
 
 from collections.abc import Iterable
-from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,8 @@ import optax
 from jax import Array
 from jax.tree_util import KeyPath, PyTreeDef, keystr
 
-Names: TypeAlias = tuple[str, ...]
-Shape: TypeAlias = tuple[int, ...]
-Item = TypeVar("Item")
+type Names = tuple[str, ...]
+type Shape = tuple[int, ...]
 
 _NUMERIC = (jax.Array, np.ndarray, np.generic, int, float, complex)
 
@@ -142,7 +140,7 @@ class Lineup:
         self.paths, self.grads = [path for path, _ in found], [g for _, g in found]
         self.shapes = self.beside_gradients(shapes)
 
-    def beside_gradients(self, items: Iterable[Item]) -> list[Item | None]:
+    def beside_gradients[Item](self, items: Iterable[Item]) -> list[Item | None]:
         """Puts one item at each place that has a gradient."""
         remaining = iter(items)
         return [None if g is None else next(remaining) for g in self.grads]

@@ -6,7 +6,6 @@ still lie along the first axis after a stack has been flattened.
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import jax
 from jax import Array
@@ -16,7 +15,7 @@ from adam_jax import replay
 from adam_jax.replay import shape_of
 
 # Where the layers lie in each operand. One that is the same for all layers has None.
-Axes: TypeAlias = list[int | None]
+type Axes = list[int | None]
 
 ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "atan", "atan2", "bitcast_convert_type", "cbrt", "ceil"),

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,7 @@ from adam_jax.backward.loops import Loop
 from adam_jax.replay import Atom, scan_operands, type_of, variables
 from adam_jax.storage.placement import is_on_host
 
-Output = TypeVar("Output")
-ByAxis: TypeAlias = dict[tuple[Var, int], Array]  # For a variable and the axis of its layers.
+type ByAxis = dict[tuple[Var, int], Array]  # For a variable and the axis of its layers.
 
 
 def run_fused(
@@ -64,7 +63,7 @@ def _start(loop: Loop, known: dict[Var, Array]) -> list[Array]:
     return [replay.read(atom, known) for atom in scan_operands(loop.scan).carry]
 
 
-def _over_layers(loop: Loop, body: Callable, start: Output) -> tuple[Output, list[Array]]:
+def _over_layers[Output](loop: Loop, body: Callable, start: Output) -> tuple[Output, list[Array]]:
     order = {name: loop.scan.params[name] for name in ("reverse", "unroll")}
     return jax.lax.scan(body, start, jnp.arange(loop.length), **order)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.extend.core import Literal, Var
 
 from adam_jax import replay
 from adam_jax.backward.inlining import inlined, open_calls, open_control_flow
@@ -102,7 +103,7 @@ def step_in_backward(
             traced, jax.tree.leaves((params, state)), jax.tree.leaves(outputs), weights
         )
         return jax.tree.map(
-            lambda x: jnp.asarray(replay.read(x, known)) if isinstance(x, replay.Atom) else x,
+            lambda x: jnp.asarray(replay.read(x, known)) if isinstance(x, Var | Literal) else x,
             outputs,
         )
 

@@ -6,7 +6,7 @@ field names, which are stored data. Keys inside a tree of parameters are never i
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,8 @@ FACTORED = frozenset({"m", *POOLED, *SETTINGS})
 _COUNTED = {"mu", "nu", "nu_max", "ema", "hyperparams", *FACTORED}
 _LOW_BITS = {*Master24State._fields, *Master32State._fields}
 
-Role: TypeAlias = Literal["data", "steps", "rounding", "low bits", "scale", "setting"]
-Nesting: TypeAlias = set[tuple[frozenset[str], str]]  # A node's fields, and one that holds a state.
+type Role = Literal["data", "steps", "rounding", "low bits", "scale", "setting"]
+type Nesting = set[tuple[frozenset[str], str]]  # A node's fields, and one that holds a state.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

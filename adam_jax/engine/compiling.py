@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,10 +13,8 @@ from jax.tree_util import PyTreeDef
 # one small program for each leaf.
 _MOST_LEAVES_IN_ONE_PROGRAM = 1024
 
-Output = TypeVar("Output")
 
-
-def compiled(function: Callable[..., Output]) -> Callable[..., Output]:
+def compiled[Output](function: Callable[..., Output]) -> Callable[..., Output]:
     """`function(settings, updates, ...)` under jit. The numbers in `settings` are traced.
 
     `inject_hyperparams` makes the optimizer anew on every step, which must not compile it again.

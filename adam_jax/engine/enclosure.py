@@ -29,7 +29,7 @@ class Claimed:
     """Marks, in a survey, an array whose dtype one of our optimizers has chosen."""
 
     array: Array
-    has_count: bool = dataclasses.field(metadata={"static": True})  # So it can round by itself.
+    has_count: bool = jax.tree.static()  # So it can round by itself.
 
 
 def is_claimed(node: object) -> bool:

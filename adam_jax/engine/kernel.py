@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,8 @@ class StageAtStep:
     t: Array
     old_scalars: Arrays
     new_scalars: Arrays
-    format: Format = dataclasses.field(metadata={"static": True})
-    sees_gradient: bool = dataclasses.field(metadata={"static": True})
+    format: Format = jax.tree.static()
+    sees_gradient: bool = jax.tree.static()
 
 
 class Leaf(NamedTuple):
@@ -52,7 +52,7 @@ class Result(NamedTuple):
     writer_state: Arrays
 
 
-Kernel: TypeAlias = Callable[[Sequence[StageAtStep], Writer, Leaf], Result]
+type Kernel = Callable[[Sequence[StageAtStep], Writer, Leaf], Result]
 
 
 @functools.partial(jax.jit, static_argnums=1)  # Leaves that are alike then share one trace.

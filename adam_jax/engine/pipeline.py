@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -21,15 +21,12 @@ from adam_jax.storage.formats import (
 )
 from adam_jax.storage.writers import Unfinished, Writer
 
-_STATIC = {"static": True}
-
-
-Part: TypeAlias = StagePart | Foreign
-Parts: TypeAlias = Part | tuple["Parts", ...]  # Nested as their states are.
+type Part = StagePart | Foreign
+type Parts = Part | tuple[Parts, ...]  # Nested as their states are.
 
 
 def _is_part(node: object) -> bool:
-    return isinstance(node, Part)
+    return isinstance(node, StagePart | Foreign)
 
 
 def _split(parts: Parts, state: optax.OptState) -> list[optax.OptState]:
@@ -58,9 +55,9 @@ class States(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     parts: Parts
-    writer: Writer = dataclasses.field(metadata=_STATIC)
-    offload: bool = dataclasses.field(default=False, metadata=_STATIC)
-    skip_nonfinite: bool = dataclasses.field(default=False, metadata=_STATIC)
+    writer: Writer = jax.tree.static()
+    offload: bool = jax.tree.static(default=False)
+    skip_nonfinite: bool = jax.tree.static(default=False)
 
     @property
     def flat(self) -> list[Part]:

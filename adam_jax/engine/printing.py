@@ -2,11 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
 
 from adam_jax.engine.transformation import Transformation
-
-Arguments = ParamSpec("Arguments")
 
 
 def _call_text(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> str:
@@ -14,7 +11,9 @@ def _call_text(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -
     return f"adam_jax.{name}({', '.join(arguments)})"
 
 
-def printable(make: Callable[Arguments, Transformation]) -> Callable[Arguments, Transformation]:
+def printable[**Arguments](
+    make: Callable[Arguments, Transformation],
+) -> Callable[Arguments, Transformation]:
     """Makes a public function's result remember the call, for `repr`."""
 
     @functools.wraps(make)

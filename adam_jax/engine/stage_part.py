@@ -18,8 +18,6 @@ from adam_jax.storage.dtypes import Arrays
 from adam_jax.storage.formats import CONVERT_HINT, Format, StateFormat, choose_format, declared_kind
 from adam_jax.trees import Lineup, with_fields
 
-_STATIC = {"static": True}
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +25,12 @@ class StagePart:
     """A stage, the format of its slots, and the leaves that it applies to."""
 
     stage: Stage
-    format: Format = dataclasses.field(metadata=_STATIC)
+    format: Format = jax.tree.static()
     correction: Stage | None = None  # It follows the stage and shares its count, as in Optax.
     mask: Mask = None
-    flags: Flags | None = dataclasses.field(default=None, metadata=_STATIC)  # The mask's result.
+    flags: Flags | None = jax.tree.static(default=None)  # The mask's result.
     # Whether the pipeline's input is known to be a gradient, and not some optimizer's output.
-    sees_gradient: bool = dataclasses.field(default=False, metadata=_STATIC)
+    sees_gradient: bool = jax.tree.static(default=False)
 
     @classmethod
     def of(

@@ -38,7 +38,9 @@ def initial_state(pipeline: Pipeline, params: optax.Params, inner: bool) -> opta
     if inner:
         return pipeline.joined(first)
     may_count = pipeline.steady_count(states) is None
-    if layouts.is_placeholder(params) and (may_count or pipeline.may_need_mark([jnp.bfloat16])):
+    if layouts.is_placeholder(params) and (
+        may_count or pipeline.may_need_mark([jnp.dtype("bfloat16")])
+    ):
         return layouts.for_placeholder(pipeline.joined(first), may_count)
     if may_count and pipeline.rounds_anything(states, params):
         return pipeline.joined(first._replace(rounding_count=jnp.zeros([], jnp.int32)))

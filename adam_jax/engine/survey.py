@@ -3,18 +3,19 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Self, TypeAlias
+from typing import Self
 
 import jax
 import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
 
 from adam_jax.storage.dtypes import is_narrow_array, widen
 from adam_jax.trees import Names, names
 
-Init: TypeAlias = Callable[[optax.Params], optax.OptState]
+type Init = Callable[[optax.Params], optax.OptState]
 
 
 def abstract_state(init: Init, params: optax.Params) -> optax.OptState:
@@ -26,7 +27,7 @@ def abstract_state(init: Init, params: optax.Params) -> optax.OptState:
             return init(jax.tree.map(lambda x: jax.numpy.ones(x.shape, x.dtype), params))
 
 
-def shapes_of(params: optax.Params, keep: np.dtype | None = None) -> optax.Params:
+def shapes_of(params: optax.Params, keep: DTypeLike | None = None) -> optax.Params:
     """Stands for `widen(params, keep)`, and takes no memory."""
     return jax.eval_shape(lambda params: widen(params, keep), params)
 

@@ -37,8 +37,8 @@ class Run:
     """Stages that each leaf goes through in one pass, and the writer that follows them."""
 
     parts: tuple[StagePart, ...]
-    writer: Writer = dataclasses.field(metadata={"static": True})
-    start: int = dataclasses.field(metadata={"static": True})  # How many parts come before.
+    writer: Writer = jax.tree.static()
+    start: int = jax.tree.static()  # How many parts come before.
 
 
 class Shared(NamedTuple):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import jax
 import optax
@@ -12,7 +11,7 @@ from adam_jax.engine.kernel import Kernel, Leaf, Result, StageAtStep, carried_ov
 from adam_jax.storage.writers import Writer
 from adam_jax.trees import Names, is_none, names, unboxed
 
-Mask: TypeAlias = optax.Params | Callable[[optax.Params], optax.Params] | None
+type Mask = optax.Params | Callable[[optax.Params], optax.Params] | None
 
 
 class Flags:

@@ -25,7 +25,7 @@ class Rows:
     """The rows that a gradient holds, each once."""
 
     indices: Array
-    table_size: int = dataclasses.field(metadata={"static": True})
+    table_size: int = jax.tree.static()
 
 
 def could_pass_for_table(indices: Array, size: int) -> bool:

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import get_args
 
 from adam_jax.paper import InputError
-from adam_jax.storage.formats import StateFormat
+from adam_jax.storage.formats import STATE_FORMATS
+lazy from adam_jax.paper import classifier, experiments
 
 DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10", "imdb")
 EXPERIMENTS = ("logistic", "mlp", "cnn", "bias-correction", "regret")
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument(
         "--state-format",
-        choices=[name for name in get_args(StateFormat) if name != "4bit"],
+        choices=[name for name in STATE_FORMATS if name != "4bit"],
         default="auto",
     )
     train.add_argument(
@@ -100,12 +100,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options["data_dir"] and options.get("scale") == "quick":
         sys.exit("adam-jax: the quick scale reads no files. Add --scale real to use --data-dir.")
     try:
-        from adam_jax.paper import classifier, experiments
-    except ModuleNotFoundError as error:
-        sys.exit(
-            f"adam-jax: {error.name} is missing. Install it with: pip install 'adam-jax[paper]'"
-        )
-    try:
         if options.pop("command") == "train":
             if options["learning_rate"] is None:
                 options["learning_rate"] = DEFAULT_RATES[options["optimizer"]]
@@ -113,6 +107,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             for name in options.pop("experiments") or EXPERIMENTS:
                 print(f"{name}: {experiments.run(name, **options)}")
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"adam-jax: {error.name} is missing. Install it with: pip install 'adam-jax[paper]'"
+        )
     except (InputError, OSError) as error:
         sys.exit(f"adam-jax: {error}")
     except KeyboardInterrupt:

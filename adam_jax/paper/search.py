@@ -5,12 +5,11 @@ import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from adam_jax.paper.figures import Line
 
-Curve: TypeAlias = list[float | None]  # None where a run has diverged.
-Run: TypeAlias = Callable[[Sequence[float]], list[Curve]]  # A curve for each learning rate.
+type Curve = list[float | None]  # None where a run has diverged.
+type Run = Callable[[Sequence[float]], list[Curve]]  # A curve for each learning rate.
 
 _MOST_WIDENINGS = 6
 

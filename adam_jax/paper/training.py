@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import flax.linen as nn
 import jax
@@ -13,8 +12,8 @@ from jax.typing import DTypeLike
 from tqdm import tqdm
 
 # Called with a traced learning rate and options, so that one compilation serves a grid.
-MakeOptimizer: TypeAlias = Callable[..., optax.GradientTransformation]
-Carry: TypeAlias = tuple[optax.Params, optax.OptState]
+type MakeOptimizer = Callable[..., optax.GradientTransformation]
+type Carry = tuple[optax.Params, optax.OptState]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -11,7 +11,7 @@ from adam_jax.storage.dtypes import bits_of, from_bits
 from adam_jax.storage.placement import apart_on_a_cpu
 from adam_jax.storage.rounding import drop_bits, leading_bits, scramble
 
-Pair = tuple[jax.Array, jax.Array]
+type Pair = tuple[jax.Array, jax.Array]
 
 
 def encode_16bit(mu: jax.Array, nu: jax.Array, noise: Sequence[ArrayLike]) -> jax.Array:

@@ -1,7 +1,7 @@
 """Derivatives through rounding, which has none of its own."""
 
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,8 @@ from jax import Array
 
 from adam_jax.storage.dtypes import is_inexact
 
-Result = TypeVar("Result")
 
-
-def with_derivative_of(
+def with_derivative_of[Result](
     exact: Callable[..., Result], rounded: Callable[..., Result]
 ) -> Callable[..., Result]:
     """`rounded`, differentiated as `exact`, which is traced only when that is asked for."""

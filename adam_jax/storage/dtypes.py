@@ -1,7 +1,5 @@
 """Which dtypes are too narrow to compute in, and what to compute in instead."""
 
-from typing import TypeAlias
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-Arrays: TypeAlias = dict[str, Array]
+type Arrays = dict[str, Array]
 
 
 def is_inexact(dtype: DTypeLike) -> bool:

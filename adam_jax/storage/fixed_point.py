@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from adam_jax.stages.base import NO_STEPS, Stage
 from adam_jax.stages.factored import FactoredMoments
@@ -41,7 +41,7 @@ class FixedPoint:
     name: str
     state_type: type
     field: str  # The one that holds m.
-    integer: type | None
+    integer: DTypeLike | None
     largest_gradient = math.inf
     largest_exponent = 128
 

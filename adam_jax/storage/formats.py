@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,8 @@ from adam_jax.storage.fixed_point import (
 from adam_jax.storage.noise import Noise
 from adam_jax.storage.rounding import HALF, round_moment
 
-StateFormat: TypeAlias = Literal["auto", "float32", "16bit", "8bit", "4bit"]
+type StateFormat = Literal["auto", "float32", "16bit", "8bit", "4bit"]
+STATE_FORMATS = get_args(StateFormat.__value__)
 
 CONVERT_HINT = "Convert it with adam_jax.convert_state(state, like=optimizer.init(params))."
 
@@ -107,7 +108,7 @@ class Packed:
 
     state_type: type
     field: str
-    word: type
+    word: DTypeLike
     encode: Callable[..., Array] = dataclasses.field(compare=False)
     decode: Callable[[Array], codecs.Pair] = dataclasses.field(compare=False)
     largest_gradient: float = math.inf
@@ -199,7 +200,7 @@ def _refuse_complex(dtype: np.dtype) -> None:
         )
 
 
-Format: TypeAlias = Separate | Packed | FixedPoint
+type Format = Separate | Packed | FixedPoint
 
 
 # Each layout has a field name of its own, so that a checkpoint of another cannot be restored.
@@ -276,8 +277,8 @@ PACKED_WORDS = [np.dtype(packed.word) for packed in PACKED.values()]
 
 
 def check_name(name: StateFormat) -> None:
-    if name not in get_args(StateFormat):
-        raise ValueError(f"state_format must be one of {get_args(StateFormat)}, but got {name!r}.")
+    if name not in STATE_FORMATS:
+        raise ValueError(f"state_format must be one of {STATE_FORMATS}, but got {name!r}.")
 
 
 def _pair_format(slots: Mapping[str, Slot], name: StateFormat) -> Packed | None:

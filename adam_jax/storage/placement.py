@@ -1,13 +1,9 @@
 """Where arrays live: on which devices, and in their memory or the host's."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-
-Tree = TypeVar("Tree")
 
 
 def is_on_host(leaf: object) -> bool:
@@ -84,6 +80,6 @@ def placed_like(array: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
     return jax.device_put(array, sharding)
 
 
-def apart_on_a_cpu(tree: Tree) -> Tree:
+def apart_on_a_cpu[Tree](tree: Tree) -> Tree:
     """The same arrays. On a CPU, XLA fuses nothing across this, and sees each as a new one."""
     return jax.lax.platform_dependent(tree, cpu=jax.lax.optimization_barrier, default=lambda x: x)

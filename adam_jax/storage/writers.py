@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from adam_jax.storage.rounding import round_to, round_update
 from adam_jax.trees import FROZEN, Lineup
 
 # The dtype of an update, from the gradient's and the weight's.
-DtypeRule: TypeAlias = Callable[[np.dtype, np.dtype], np.dtype]
+type DtypeRule = Callable[[np.dtype, np.dtype], np.dtype]
 
 
 def shared_or_wide(gradient: np.dtype, weight: np.dtype) -> np.dtype:

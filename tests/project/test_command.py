@@ -58,12 +58,12 @@ def test_numbers_out_of_range(options, capsys):
 
 def test_make_refuses_an_old_python_and_leaves_nothing(tmp_path):
     old = tmp_path / "python"
-    fake = "import sys; sys.version_info = (3, 9); exec(sys.argv[2])"
+    fake = "import sys; sys.version_info = (3, 14); exec(sys.argv[2])"
     old.write_text(f'#!/bin/sh\nexec {sys.executable} -c "{fake}" "$@"\n')
     old.chmod(0o755)
     command = ["make", "train", f"PYTHON={old}", f"VENV={tmp_path / 'venv'}"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "needs Python 3.11" in result.stderr and not (tmp_path / "venv").exists()
+    assert "needs Python 3.15" in result.stderr and not (tmp_path / "venv").exists()
 
 
 def test_without_the_extra():
