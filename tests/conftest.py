@@ -1,6 +1,7 @@
 import collections
 import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -10,6 +11,9 @@ from hypothesis import settings
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
 )
+# Tests, workers and later runs share each compiled step. Its key is the program and XLA's version.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / "build/xla"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 gc.set_threshold(100_000, 50, 100)  # Tracing makes many small objects.
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
