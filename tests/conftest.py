@@ -43,6 +43,15 @@ def either_arithmetic(request, monkeypatch):
         yield
 
 
+@pytest.fixture(params=["custom_jvp3", "custom_vjp3", "remat3"])
+def each_next_default(request):
+    """Turns on, one at a time, what later releases of JAX will do by default."""
+    before = getattr(jax.config, name := f"jax_{request.param}")
+    jax.config.update(name, True)
+    yield
+    jax.config.update(name, before)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

@@ -32,16 +32,18 @@ def _depending_on_jvp(primals: tuple[Array, optax.Params], tangents: tuple) -> t
     return _depending_on(*primals), sum(zeros[1:], zeros[0])
 
 
-def refuse(message: str, tree: optax.Params) -> None:
-    """Raises if `tree` is being differentiated, even by a transformation outside a jit."""
+def refuse(message: str, tree: optax.Params) -> Array:
+    """Raises if `tree` is being differentiated, even by a transformation outside a jit.
+
+    Add the zero that this returns to a result, as JAX may drop a call that is unused.
+    """
 
     def rule(*_: object) -> NoReturn:
         raise TypeError(message)
 
     guard = jax.custom_jvp(lambda *leaves: jnp.zeros([]))
     guard.defjvp(rule)
-    # JAX runs the rule though the result is unused.
-    guard(*(leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)))
+    return guard(*(leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)))
 
 
 def guarded(old: Array, new: Array, sources: optax.Params) -> Array:
@@ -50,9 +52,9 @@ def guarded(old: Array, new: Array, sources: optax.Params) -> Array:
     JAX is made to see `new`, a float beside the integers, as depending on their `sources`.
     The next step gets it as `old`, and raises if it is being differentiated.
     """
-    refuse(
+    zero = refuse(
         "Cannot differentiate across steps through packed optimizer state, as integers carry "
         'no derivative. Use state_format="float32".',
         old,
     )
-    return _depending_on(new, sources)
+    return _depending_on(new + zero.astype(new.dtype), sources)

@@ -64,12 +64,7 @@ def test_each_way_to_write_a_model(name, max_norm):
     assert loops_that_write(step, params, ADAMW.init(params), TOKENS) == loops
 
 
-@pytest.mark.parametrize("flag", ["custom_jvp3", "custom_vjp3", "remat3"])
-@pytest.mark.sweep(3)
-def test_under_the_next_defaults_of_jax(flag, request):
-    before = getattr(jax.config, name := f"jax_{flag}")
-    request.addfinalizer(lambda: jax.config.update(name, before))
-    jax.config.update(name, True)
+def test_under_the_next_defaults_of_jax(each_next_default):
     params, loss = STACKED["remat"]()
     tx = adam_jax.adamw(RATE, eps=1e-3, state_format="16bit")
     assert_takes_the_usual_step(params, loss, tx, max_norm=0.1)
