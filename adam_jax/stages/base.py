@@ -20,7 +20,7 @@ from adam_jax.slots import Mean, Size, Slot
 from adam_jax.stages import fields
 from adam_jax.trees import Shape
 
-Values = SimpleNamespace  # One leaf's slots, as attributes.
+Values = SimpleNamespace  # One leaf's slots, as attributes. A `type` alias could not be called.
 NO_STEPS = typing.cast(Array, np.int32(0))  # In NumPy, so that an import touches no device.
 
 
@@ -104,8 +104,9 @@ class Stage:
         def __init__(self, *hyperparameters: object, **named: object) -> None: ...
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         dataclasses.dataclass(frozen=True, eq=False)(cls)
-        _check_declaration(cls)
+        _check_slots(cls)
         cls.State = namedtuple(f"{cls.__name__}State", ["count", *cls.slots], module=cls.__module__)  # type: ignore[misc]
         cls.State.__qualname__ = f"{cls.__qualname__}.State"  # So that pickle can find it.
         cls.State.counts_steps = True  # type: ignore[attr-defined]  # For `convert_state`.
@@ -130,10 +131,11 @@ class Stage:
     @classmethod
     @functools.cache
     def _kinds(cls) -> dict[str, object]:
-        """Each field's type. It is read at the first use, as it may be defined below the class."""
+        """Each field's type. This waits for the first use, as a type may follow the class."""
+        _require(cls, cls.update is not Stage.update, "must define update(self, g, old, at)")
         kinds = fields.types_of(cls)
         for name, kind in kinds.items():
-            remedy = f"must annotate {name} as Decay, Scalar, float, bool, int or str"
+            remedy = f"must annotate {name} as Decay, Scalar, float, bool, int or str, not {kind}"
             _require(cls, fields.is_supported(kind), remedy)
         for name, slot in cls.slots.items():
             if isinstance(slot, Mean | Size):
@@ -151,9 +153,8 @@ def _require(cls: type[Stage], condition: bool, remedy: str) -> None:
         raise TypeError(f"Stage {cls.__name__} {remedy}.")
 
 
-def _check_declaration(cls: type[Stage]) -> None:
+def _check_slots(cls: type[Stage]) -> None:
     require = functools.partial(_require, cls)
-    require(cls.update is not Stage.update, "must define update(self, g, old, at)")
     require(isinstance(cls.slots, Mapping), 'needs slots in a dict, such as {"mu": Mean("b1")}')
     for name, slot in cls.slots.items():
         require(name.isidentifier() and name != "count", f"cannot call a slot {name!r}")

@@ -24,9 +24,10 @@ def _type_of(cls: type, field: dataclasses.Field) -> object:
     names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     alone = SimpleNamespace(__annotations__={field.name: field.type})
     try:
-        hints = get_type_hints(alone, names, vars(owner), include_extras=True)
+        # As for a whole class, the module's names come first, so that no default hides one.
+        hints = get_type_hints(alone, dict(vars(owner)), names, include_extras=True)
         return _without_aliases(hints[field.name])
-    except NameError as error:
+    except (AttributeError, NameError) as error:
         raise TypeError(
             f"Stage {cls.__name__} annotates {field.name} with {error.name}, which is not defined. "
             "Import or define it in the stage's module, and not only for a type checker."

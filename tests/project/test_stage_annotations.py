@@ -76,7 +76,18 @@ def test_a_stage_and_its_aliases_inside_a_function(defined):
     assert_works(defined(f"def make():{body}    return Leaky\nLeaky = make()"))
 
 
-def test_a_field_whose_type_is_never_defined(defined):
-    stage = defined(source_of("", "beta: adam_jax.Decay; gain: Rate", ""))
+def test_a_generic_stage(defined):
+    stage = defined(source_of(*WAYS["plain"]).replace("Leaky(", "Leaky[T]("))
+    assert_works(types.new_class("Heir", (stage[int],)))
+
+
+def test_a_default_does_not_hide_a_name_of_the_module(defined):
+    fields = "beta: 'opt.Decay'; gain: 'opt.Scalar'; opt: str = 'a'"
+    assert_works(defined(source_of("import adam_jax as opt", fields, "")))
+
+
+@pytest.mark.parametrize("kind", ["Rate", "'adam_jax.Rate'"])
+def test_a_field_whose_type_is_never_defined(kind, defined):
+    stage = defined(source_of("", f"beta: adam_jax.Decay; gain: {kind}", ""))
     with pytest.raises(TypeError, match="Leaky annotates gain with Rate, which is not defined"):
         stage(0.5, 3.0)
