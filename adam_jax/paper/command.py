@@ -99,18 +99,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit("adam-jax: digits needs no files. Say with --dataset what --data-dir holds.")
     if options["data_dir"] and options.get("scale") == "quick":
         sys.exit("adam-jax: the quick scale reads no files. Add --scale real to use --data-dir.")
+    trains = options.pop("command") == "train"
     try:
-        if options.pop("command") == "train":
-            if options["learning_rate"] is None:
-                options["learning_rate"] = DEFAULT_RATES[options["optimizer"]]
-            classifier.train_and_report(**options)
-        else:
-            for name in options.pop("experiments") or EXPERIMENTS:
-                print(f"{name}: {experiments.run(name, **options)}")
+        run: Callable = classifier.train_and_report if trains else experiments.run
     except ModuleNotFoundError as error:
         sys.exit(
             f"adam-jax: {error.name} is missing. Install it with: pip install 'adam-jax[paper]'"
         )
+    try:
+        if trains:
+            if options["learning_rate"] is None:
+                options["learning_rate"] = DEFAULT_RATES[options["optimizer"]]
+            run(**options)
+        else:
+            for name in options.pop("experiments") or EXPERIMENTS:
+                print(f"{name}: {run(name, **options)}")
     except (InputError, OSError) as error:
         sys.exit(f"adam-jax: {error}")
     except KeyboardInterrupt:
