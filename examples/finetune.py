@@ -115,6 +115,8 @@ def load_tokenizer(folder: Path, model: Llama) -> CompiledTokenizer:
         settings = Tokenizer.from_file(folder / "tokenizer.json")
         settings.truncation = settings.padding = None
         tokenizer = settings.compile()
+        if not tokenizer.encode("a", add_special_tokens=False).ids:
+            raise ValueError("it has no token for the letter a")
     except (OSError, ValueError) as error:
         raise InputError(f"{folder}/tokenizer.json is missing or damaged ({error}).") from error
     if max(tokenizer.get_vocab().values()) >= model.vocab_size:
