@@ -34,7 +34,7 @@ is_new = sys.version_info >= (3, 15)
 define install
 	@$(PYTHON) -c 'import sys; $(is_new) or sys.exit("This needs Python 3.15 or later. Name one, as in: make $(MAKECMDGOALS) PYTHON=python3.15")'
 	$(PYTHON) -m venv $(@D) $$($(@D)/bin/python -c 'import sys; $(is_new) or print("--clear")' 2>/dev/null)
-	$(@D)/bin/pip install --quiet --editable '.[$(1)]'
+	$(@D)/bin/pip install --quiet --editable '.[$(1)]' $(2)
 	touch $@
 endef
 
@@ -42,4 +42,4 @@ $(VENV)/installed: pyproject.toml
 	$(call install,dev)
 
 $(H100_VENV)/installed: pyproject.toml
-	$(call install,h100)
+	$(call install,h100,--no-compile)

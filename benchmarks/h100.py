@@ -14,6 +14,9 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
+# A program from the cache would take no time to compile, and would dump nothing to read.
+jax.config.update("jax_enable_compilation_cache", False)
+
 # The card's published figures, as XLA's text proto.
 _TARGET = """
 gpu_device_info {

@@ -19,10 +19,15 @@ STEPS = 8
 def measure(label: str, layers: int, rows: int) -> str:
     dtype, make_step, tx = WHOLE_STEPS[label]
     model, device = LLAMA_7B._replace(layers=layers), jax.devices()[0]
+    if device.memory_stats() is None:
+        raise SystemExit(f"This needs a GPU, and found a {device.platform}. Try `make compiled`.")
     tokens = np.random.default_rng(0).integers(model.words, size=(rows, 1025))
-    params = jax.jit(model.init, static_argnums=0)(dtype, jax.random.key(0))
-    carry, losses = [params, jax.jit(tx.init)(params)], []
-    step = jax.jit(make_step(model.loss, tx), donate_argnums=(0, 1)).lower(*carry, tokens).compile()
+    init = jax.jit(lambda: (params := model.init(dtype, jax.random.key(0)), tx.init(params)))
+    like = init.lower().compile().out_info
+    step = jax.jit(make_step(model.loss, tx), donate_argnums=(0, 1)).lower(*like, tokens).compile()
+    if peak_of(step) > device.memory_stats()["bytes_limit"]:
+        return f"{peak_of(step) / 1e9:.1f} | Does not fit | | |"
+    carry, losses = list(init()), []
 
     def call():
         *carry[:], value = step(*carry, tokens)[:3]
@@ -47,8 +52,8 @@ def main() -> None:
     for label in filter(re.compile(options.only).search, WHOLE_STEPS):
         # A process has only one peak.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            row = pool.submit(measure, label, options.layers, options.rows)
-            print(f"| {label} | {row.exception() or row.result()} |", flush=True)
+            row = pool.submit(measure, label, options.layers, options.rows).result()
+        print(f"| {label} | {row} |", flush=True)
 
 
 if __name__ == "__main__":
