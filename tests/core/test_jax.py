@@ -212,7 +212,7 @@ def test_a_checkpoint_does_not_hide_a_derivative_through_packed_state(each_next_
     def trained(rate):
         tx, start = adam_jax.adam(rate, state_format="16bit"), jnp.ones(4)
         advance = jax.checkpoint(lambda params, state: step(tx, params, state, params**2))
-        return advance(*advance(start, tx.init(start)))[0].sum()
+        return advance(*advance(*advance(start, tx.init(start))))[0].sum()
 
     with pytest.raises(TypeError, match="across steps through packed"):
         jax.eval_shape(jax.grad(trained), 0.1)
