@@ -1,9 +1,11 @@
 """Evaluates a traced function again, with a hook that decides what each equation does."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.core import ShapedArray
@@ -24,8 +26,24 @@ def shape_of(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
+def size_of(atom: Atom) -> int:
+    return math.prod(shape_of(atom))
+
+
+def zeros(like: core.Var) -> Array:
+    kind = type_of(like)
+    sharding = kind.sharding if any(kind.sharding.spec) else None
+    array = jnp.zeros(kind.shape, kind.dtype, out_sharding=sharding)
+    is_on_host = kind.memory_space == jax.memory.Space.Host
+    return jax.device_put(array, kind.memory_space) if is_on_host else array
+
+
 def variables(atoms: Iterable[object]) -> list[core.Var]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def operands_of(equations: Iterable[core.JaxprEqn]) -> list[core.Var]:
+    return variables(atom for equation in equations for atom in equation.invars)
 
 
 def trace[Output](
@@ -35,17 +53,17 @@ def trace[Output](
     results = []
 
     def arrays_of(*trees: optax.Params) -> list[Array]:
-        results.append(jax.tree.flatten(function(*trees)))
-        return [leaf for leaf in results[0][0] if isinstance(leaf, Array)]
+        leaves, structure = jax.tree.flatten(function(*trees))
+        # No leaf is None, so that can stand for each tracer, which must not outlive the trace.
+        results.append(([None if isinstance(x, Array) else x for x in leaves], structure))
+        return [leaf for leaf in leaves if isinstance(leaf, Array)]
 
     traced = jax.make_jaxpr(arrays_of)(*trees)
-    ((leaves, structure),) = results
+    ((others, structure),) = results
 
     def rebuilt(outputs: Sequence[object]) -> Output:
         rest = iter(outputs)
-        return jax.tree.unflatten(
-            structure, [next(rest) if isinstance(x, Array) else x for x in leaves]
-        )
+        return jax.tree.unflatten(structure, [next(rest) if x is None else x for x in others])
 
     return traced, rebuilt
 
@@ -69,13 +87,17 @@ def scan_operands(scan: core.JaxprEqn) -> ScanOperands:
 
 
 def needed_for(
-    outputs: Iterable[core.Var], equations: Sequence[core.JaxprEqn]
+    outputs: Iterable[Atom],
+    equations: Sequence[core.JaxprEqn],
+    known: Container[core.Var] = (),
+    *,
+    with_effects: bool = True,
 ) -> list[core.JaxprEqn]:
-    needed, kept = set(outputs), []
+    needed, kept = {var for var in variables(outputs) if var not in known}, []
     for equation in reversed(equations):
-        if equation.effects or not needed.isdisjoint(equation.outvars):
+        if (with_effects and equation.effects) or not needed.isdisjoint(equation.outvars):
             kept.append(equation)
-            needed.update(variables(equation.invars))
+            needed.update(var for var in variables(equation.invars) if var not in known)
     return kept[::-1]
 
 

@@ -5,30 +5,62 @@ still lie along the first axis after a stack has been flattened.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 
 from adam_jax import replay
-from adam_jax.replay import shape_of
+from adam_jax.replay import Atom, shape_of
 
 # Where the layers lie in each operand. One that is the same for all layers has None.
 type Axes = list[int | None]
 
 ELEMENTWISE = {
-    *("abs", "add", "add_any", "and", "atan", "atan2", "bitcast_convert_type", "cbrt", "ceil"),
-    *("clamp", "complex", "conj", "convert_element_type", "copy", "cos", "div", "eq", "erf"),
-    *("erf_inv", "exp", "exp2", "expm1", "floor", "ge", "gt", "imag", "integer_pow", "is_finite"),
-    *("le", "log", "log1p", "log2", "logistic", "lt", "max", "min", "mul", "name", "ne", "neg"),
-    *("nextafter", "not", "one_minus_square", "or", "pow", "real", "reduce_precision", "rem"),
-    *("reshard", "round", "rsqrt", "select_n", "sharding_constraint", "shift_left", "sign", "sin"),
-    *("shift_right_arithmetic", "shift_right_logical", "sqrt", "square", "stop_gradient", "sub"),
-    *("tanh", "xor"),
+    *("abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh"),
+    *("bitcast_convert_type", "cbrt", "ceil", "clamp", "complex", "conj", "convert_element_type"),
+    *("copy", "cos", "cosh", "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1"),
+    *("floor", "ge", "gt", "imag", "integer_pow", "is_finite", "le", "log", "log1p", "log2"),
+    *("logistic", "lt", "max", "min", "mul", "name", "ne", "neg", "nextafter", "not"),
+    *("one_minus_square", "or", "pow", "real", "reduce_precision", "rem", "reshard", "round"),
+    *("rsqrt", "select_n", "sharding_constraint", "shift_left", "shift_right_arithmetic"),
+    *("shift_right_logical", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub"),
+    *("tan", "tanh", "xor"),
 }
 _ONE_FOR_EACH = {"device_put", "optimization_barrier"}  # They give a result for each operand.
-REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"}
+# Each reduction, and what joins its results for two layers.
+REDUCTIONS = {
+    **{"reduce_and": lax.bitwise_and, "reduce_or": lax.bitwise_or, "reduce_prod": lax.mul},
+    **{"reduce_max": lax.max, "reduce_min": lax.min, "reduce_sum": lax.add, "dot_general": lax.add},
+}
+# These make activations from a weight, and a weight's gradient from activations.
+SUMS = {"conv_general_dilated", "dot_general", "ragged_dot_general", "reduce_sum", "scatter-add"}
+
+
+def holds_matrices(atom: Atom) -> bool:
+    """With a stack of vectors there is little to save, and it may be a table or a sequence."""
+    return sum(length > 1 for length in shape_of(atom)) > 2
+
+
+def layer_axes(equation: core.JaxprEqn, given: Axes, layers: int) -> Iterator[tuple[int, Axes]]:
+    """Where the layers may lie in the results, and then in all operands, if some have `given`."""
+    for axis in range(len(shape_of(equation.outvars[0])) if equation.outvars else 0):
+        if (axes := operand_axes(equation, axis, layers)) is not None and _agree(given, axes):
+            yield axis, axes
+
+
+def total_axes(equation: core.JaxprEqn, given: Axes) -> Axes | None:
+    """Where the layers lie in all operands, if the equation is a reduction over them."""
+    choices: list[Axes] = []
+    if equation.primitive.name == "dot_general":
+        choices = [*map(list, zip(*equation.params["dimension_numbers"][0], strict=True))]
+    elif equation.primitive.name in REDUCTIONS:
+        choices = [[axis] for axis in equation.params["axes"]]
+    return next((axes for axes in choices if _agree(given, axes)), None)
+
+
+def _agree(given: Axes, axes: Axes) -> bool:
+    return all(known in (None, axis) for known, axis in zip(given, axes, strict=True))
 
 
 def operand_axes(equation: core.JaxprEqn, axis: int, layers: int) -> Axes | None:
@@ -41,7 +73,7 @@ def operand_axes(equation: core.JaxprEqn, axis: int, layers: int) -> Axes | None
     if name in ELEMENTWISE or name == "iota" or (name in _ONE_FOR_EACH and len(shapes) == 1):
         # A bitcast to another width adds an axis or drops one.
         return same if all(len(shape) in (0, len(result)) for shape in shapes) else None
-    if name in (*REDUCTIONS, "squeeze", "unstack"):
+    if name in (*REDUCTIONS, "squeeze", "unstack") and name != "dot_general":
         removed = settings.get("axes", settings.get("dimensions", [settings.get("axis")]))
         return [_others(shapes[0], removed)[axis]]
     match name:
@@ -89,7 +121,7 @@ def on_one_layer(
         assert result.shape == _one_layer(shape_of(whole), axis, layers), equation
     if equation.primitive.name == "iota" and settings["dimension"] == axis:
         # This gives each layer the rounding noise that it has in the usual step.
-        start = jax.lax.convert_element_type(index * settings["shape"][axis], settings["dtype"])
+        start = lax.convert_element_type(index * settings["shape"][axis], settings["dtype"])
         return [results[0] + start]
     return results
 

@@ -12,12 +12,11 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from adam_jax import replay
-from adam_jax.backward.axes import Axes, on_one_layer, operand_axes
-from adam_jax.backward.loops import Loop
-from adam_jax.replay import Atom, scan_operands, type_of, variables
+from adam_jax.backward.axes import REDUCTIONS, Axes, on_one_layer, operand_axes
+from adam_jax.backward.loops import Layered, Loop
+from adam_jax.replay import Atom, scan_operands, type_of
+from adam_jax.storage.dtypes import widen
 from adam_jax.storage.placement import is_on_host
-
-type ByAxis = dict[tuple[Var, int], Array]  # For a variable and the axis of its layers.
 
 
 def run_fused(
@@ -27,47 +26,76 @@ def run_fused(
 
     Each wanted array is written layer by layer into a buffer, which is the one that it overwrites.
     """
-    replay.evaluate(loop.before, known, replay.bind)
-    axes = [loop.axes[var] for var in wanted]
+    axes, totals = [loop.axes[var] for var in wanted], [total for total, _ in loop.totals]
+    first = loop.length - 1 if loop.scan.params["reverse"] else 0
 
-    def one_layer(state: tuple[list[Array], list[Array]], index: Array) -> tuple[tuple, list]:
-        carry, buffers = state
+    def one_layer(state: tuple[list[Array], ...], turn: tuple[Array, dict]) -> tuple[tuple, None]:
+        (carry, buffers, sums), (index, refs) = state, turn
         # Unless the old values are read from the buffers, XLA keeps a copy of them.
         triples = zip(wanted, axes, buffers, strict=True)
         old = {(overwritten[var], axis): x for var, axis, x in triples if var in overwritten}
-        slicer = functools.partial(_Slicer, loop, index, known, old)
+        slicer = _Slicer(loop, index, known, old)
 
-        carry, ys = slicer().body(carry)
+        carry, ys = slicer.body(carry, refs)
         # If XLA fused the update with the writes, it would need a copy of each buffer.
-        new, parts = jax.lax.optimization_barrier(slicer().after(ys, wanted))
+        new, parts = jax.lax.optimization_barrier(slicer.after(ys, wanted))
         buffers = list(map(functools.partial(_put, index), buffers, new, axes))
-        return (carry, buffers), parts
+        sums = [
+            jax.lax.select(index == first, part, REDUCTIONS[total.primitive.name](so_far, part))
+            for total, so_far, part in zip(totals, sums, widen(parts), strict=True)
+        ]
+        return (carry, buffers, sums), None
 
-    buffers = [known[overwritten[var]] if var in overwritten else _zeros(var) for var in wanted]
-    (end, buffers), parts = _over_layers(loop, one_layer, (_start(loop, known), buffers))
-    known.update(zip([*loop.scan.outvars[: len(end)], *wanted], [*end, *buffers], strict=True))
-    for total, part in zip(loop.totals, parts, strict=True):
-        over_layers = total.replace(params={**total.params, "axes": (0,)})
-        (known[total.outvars[0]],) = replay.bind(over_layers, [part])
-
-
-def run_on_slices(loop: Loop, known: dict[Var, Array]) -> None:
-    """Runs the scan alone. A stack that is cast or transposed on its way in is then not copied."""
-    end, ys = _over_layers(
-        loop, lambda carry, index: _Slicer(loop, index, known, {}).body(carry), _start(loop, known)
+    buffers = [
+        known[overwritten[var]] if var in overwritten else replay.zeros(var) for var in wanted
+    ]
+    sums = widen([replay.zeros(total.outvars[0]) for total in totals])
+    (end, buffers, sums), _ = _over_layers(
+        loop, known, one_layer, (_start(loop, known), buffers, sums)
     )
-    known.update(zip(loop.scan.outvars, [*end, *ys], strict=True))
+    known.update(zip([*loop.scan.outvars[: len(end)], *wanted], [*end, *buffers], strict=True))
+    for total, value in zip(totals, sums, strict=True):
+        known[total.outvars[0]] = value.astype(type_of(total.outvars[0]).dtype)
+
+
+def run_on_slices(loop: Loop, known: dict[Var, Array]) -> list[Array]:
+    """The scan's results. A stack that is cast or transposed on its way in is not copied."""
+
+    def one_layer(carry: list[Array], turn: tuple[Array, dict]) -> tuple[list[Array], list[Array]]:
+        return _Slicer(loop, turn[0], known, {}).body(carry, turn[1])
+
+    end, ys = _over_layers(loop, known, one_layer, _start(loop, known))
+    return [*end, *ys]
+
+
+def total_by_layers(
+    reduction: JaxprEqn,
+    axes: Axes,
+    layers: int,
+    producers: dict[Var, JaxprEqn],
+    known: dict[Var, Array],
+) -> list[Array]:
+    """The reduction's result, from a loop that does nothing else."""
+    (scan,) = jax.make_jaxpr(lambda: jax.lax.scan(lambda *_: ((), ()), (), length=layers))().eqns
+    run_fused(Loop(scan, producers, totals=[(reduction, axes)]), own := dict(known), [], {})
+    return [own[var] for var in reduction.outvars]
 
 
 def _start(loop: Loop, known: dict[Var, Array]) -> list[Array]:
     return [replay.read(atom, known) for atom in scan_operands(loop.scan).carry]
 
 
-def _over_layers[Output](loop: Loop, body: Callable, start: Output) -> tuple[Output, list[Array]]:
+def _over_layers[Carry](
+    loop: Loop, known: dict[Var, Array], body: Callable, start: Carry
+) -> tuple[Carry, list[Array]]:
+    """Each turn gets its index, and its part of any scanned `Ref`, which only a scan can cut."""
+    stacked = enumerate(replay.read(atom, known) for atom in scan_operands(loop.scan).stacked)
+    refs = {place: value for place, value in stacked if isinstance(value, jax.Ref)}
     order = {name: loop.scan.params[name] for name in ("reverse", "unroll")}
-    return jax.lax.scan(body, start, jnp.arange(loop.length), **order)
+    return jax.lax.scan(body, start, (jnp.arange(loop.length, dtype=jnp.int32), refs), **order)
 
 
+@functools.partial(jax.jit, static_argnums=3, inline=True)  # Stacks that are alike share a trace.
 def _put(index: Array, buffer: Array, layer: Array, axis: int) -> Array:
     buffer = jax.lax.dynamic_update_slice_in_dim(
         buffer, layer, index * layer.shape[axis], axis, allow_negative_indices=False
@@ -79,10 +107,17 @@ def _put(index: Array, buffer: Array, layer: Array, axis: int) -> Array:
     return jax.lax.platform_dependent(buffer, cuda=by_rows, default=lambda buffer: buffer)
 
 
-def _zeros(var: Var) -> Array:
-    kind = type_of(var)
-    sharding = kind.sharding if any(kind.sharding.spec) else None
-    return jnp.zeros(kind.shape, kind.dtype, out_sharding=sharding)
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _cut(index: Array, whole: Array, axis: int, layers: int) -> Array:
+    if (*jax.typeof(whole).sharding.spec, *[None] * whole.ndim)[axis]:
+        raise ValueError(
+            f"An array of the shape {whole.shape} is sharded by layers, so one device would "
+            "hold all of a layer. Shard the stacks and their state along another axis."
+        )
+    size = whole.shape[axis] // layers
+    return jax.lax.dynamic_slice_in_dim(
+        whole, index * size, size, axis, allow_negative_indices=False
+    )
 
 
 @dataclasses.dataclass
@@ -92,15 +127,18 @@ class _Slicer:
     loop: Loop
     index: Array
     known: dict[Var, Array]
-    buffers: ByAxis
-    made: ByAxis = dataclasses.field(default_factory=dict)
+    buffers: dict[Layered, Array]
+    made: dict[Layered, Array] = dataclasses.field(default_factory=dict)
     returned: list[Array] = dataclasses.field(default_factory=list)  # The last sent to the host.
 
-    def body(self, carry: list[Array]) -> tuple[list[Array], list[Array]]:
+    def body(self, carry: list[Array], refs: dict[int, Array]) -> tuple[list[Array], list[Array]]:
         """One turn of the scan as it was, which gives its carry and its stacked results."""
         operands = scan_operands(self.loop.scan)
         constants = [self.of(atom, None) for atom in operands.constants]
-        xs = [self.of(atom, 0)[0] for atom in operands.stacked]
+        xs = [
+            refs[place] if place in refs else jax.lax.squeeze(self.of(atom, 0), [0])
+            for place, atom in enumerate(operands.stacked)
+        ]
         outputs = jaxpr_as_fun(self.loop.scan.params["jaxpr"])(*constants, *carry, *xs)
         return outputs[: len(carry)], outputs[len(carry) :]
 
@@ -108,12 +146,14 @@ class _Slicer:
         """From the scan's own results, this layer of each wanted array and of each total."""
         axes = self.loop.axes
         stacked = self.loop.scan.outvars[len(scan_operands(self.loop.scan).carry) :]
-        self.made |= {(var, 0): y[None] for var, y in zip(stacked, ys, strict=True)}
+        self.made |= {
+            (var, 0): jax.lax.expand_dims(y, [0]) for var, y in zip(stacked, ys, strict=True)
+        }
         for equation in self.loop.inside:
             self._make(equation, axes[equation.outvars[0]])
         parts = [
-            replay.bind(total, [self.of(x, axes[x]) for x in variables(total.invars)])[0]
-            for total in self.loop.totals
+            replay.bind(total, list(map(self.of, total.invars, its_axes)))[0]
+            for total, its_axes in self.loop.totals
         ]
         return [self.of(var, axes[var]) for var in wanted], parts
 
@@ -121,37 +161,22 @@ class _Slicer:
         if axis is None:
             return replay.read(atom, self.known)
         if isinstance(atom, Literal):
-            return self._cut(jnp.asarray(atom.val), axis)
-        if (atom, axis) not in self.made:
-            producer = self.loop.producers.get(atom)
-            can_recompute = self.loop.axes_to_recompute(atom, axis) is not None
-            # If an earlier loop has made the value, its operands are gone.
-            if producer and can_recompute and self.known.keys() >= {*variables(producer.invars)}:
-                self._make(producer, axis)  # XLA then drops the whole array.
+            return _cut(self.index, atom.val, axis, self.loop.length)
+        for (var, along), operands in self.loop.in_order((atom, axis), self.made):
+            if operands is None:
+                whole = self.buffers.get((var, along), self.known[var])
+                if is_on_host(whole) and self.returned:
+                    # Without this, XLA would fetch a layer of every stack at once.
+                    self.index, _ = jax.lax.optimization_barrier((self.index, self.returned))
+                self.made[var, along] = _cut(self.index, whole, along, self.loop.length)
             else:
-                whole = self.buffers.get((atom, axis), self.known[atom])
-                self.made[atom, axis] = self._cut(whole, axis)
+                self._make(self.loop.producers[var], along)  # XLA then drops the whole array.
         return self.made[atom, axis]
 
     def _make(self, equation: JaxprEqn, axis: int) -> None:
         axes = cast(Axes, operand_axes(equation, axis, self.loop.length))
-        inputs = [self.of(*operand) for operand in zip(equation.invars, axes, strict=True)]
-        moves = equation.primitive.name == "device_put"
-        if moves and is_on_host(inputs[0]) and self.returned:
-            # Without this, XLA would fetch a layer of every stack at once.
-            inputs, _ = jax.lax.optimization_barrier((inputs, self.returned))
+        inputs = list(map(self.of, equation.invars, axes))
         results = on_one_layer(equation, inputs, axis, self.index, self.loop.length)
-        if moves and is_on_host(results[0]):
+        if equation.primitive.name == "device_put" and is_on_host(results[0]):
             self.returned = results
         self.made.update(((var, axis), x) for var, x in zip(equation.outvars, results, strict=True))
-
-    def _cut(self, whole: Array, axis: int) -> Array:
-        if (*jax.typeof(whole).sharding.spec, *[None] * whole.ndim)[axis]:
-            raise ValueError(
-                f"An array of the shape {whole.shape} is sharded by layers, so one device would "
-                "hold all of a layer. Shard the stacks and their state along another axis."
-            )
-        size = whole.shape[axis] // self.loop.length
-        return jax.lax.dynamic_slice_in_dim(
-            whole, self.index * size, size, axis, allow_negative_indices=False
-        )

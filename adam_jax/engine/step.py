@@ -30,7 +30,6 @@ def step(
     state: optax.OptState,
     params: optax.Params,
     indices: list[Array | None] | None,
-    proceed: Array | None,
     extra_args: dict[str, object],
 ) -> tuple[optax.Updates, optax.OptState]:
     trees.check_leaves(grads, "grads")
@@ -39,9 +38,9 @@ def step(
     if params is None and pipeline.writer.rounds:
         check_weights_are_wide(pipeline, grads, state)
     updates, summed, rows = row_inputs.merge_tree(grads, params, indices, pad=pipeline.has_foreign)
-    skips = old.skips
+    skips, proceed = old.skips, None
     if skips is not None:
-        proceed = skipping.all_finite(updates) if proceed is None else proceed
+        proceed = skipping.all_finite(updates)
         skips = skipping.counted(proceed, skips)
     shared = Shared(summed, params, rows, _clock(pipeline, old, params), proceed)
     # With no Optax part, the caller has compiled this whole function.

@@ -89,17 +89,6 @@ class _Update(_Function):
         rows: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, optax.OptState]:
-        return self.run(updates, state, params, rows, None, extra_args)
-
-    def run(
-        self,
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None,
-        rows: optax.Params | None,
-        finite: Array | None,
-        extra_args: dict[str, object],
-    ) -> tuple[optax.Updates, optax.OptState]:
         around = self._around(params)
         pipeline = self.pipeline if around is None else self.pipeline.enclosed(around.state_format)
         if self.calls_user:
@@ -111,8 +100,8 @@ class _Update(_Function):
             state = offload.moved_to_host(state)
         indices = None if rows is None else checked_indices(rows, updates, params)
         if self.has_foreign:  # Optax's parts may be plain Python, so they run as they are.
-            return step(pipeline, updates, state, params, indices, finite, extra_args)
-        return _compiled_step(pipeline, updates, state, params, indices, finite, {})
+            return step(pipeline, updates, state, params, indices, extra_args)
+        return _compiled_step(pipeline, updates, state, params, indices, {})
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -128,17 +117,6 @@ def pipeline_of(transformation: object) -> Pipeline | None:
     if isinstance(init, _Init) and isinstance(update, _Update) and init.pipeline is update.pipeline:
         return init.pipeline
     return None
-
-
-def update_if(
-    finite: Array,
-    tx: Transformation,
-    grads: optax.Updates,
-    state: optax.OptState,
-    params: optax.Params,
-) -> tuple[optax.Updates, optax.OptState]:
-    """`tx.update`, which changes nothing unless the caller has found the gradients `finite`."""
-    return tx.update.run(grads, state, params, None, finite, {})
 
 
 def from_pipeline(pipeline: Pipeline) -> Transformation:

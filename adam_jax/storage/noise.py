@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from adam_jax.storage.dtypes import bits_of
 from adam_jax.storage.rounding import scramble
+
+SALT = "salt of the rounding noise"  # Its name in a traced program.
 
 
 def _stride(irrational: float) -> np.uint32:
@@ -93,4 +96,5 @@ def fingerprint(weight: Array, other: Array) -> Array:
 
     It takes only leading bits: later ones can differ between two compilations of a program.
     """
-    return (bits_of(weight) >> 13) * _LEAF_STRIDE + (bits_of(other.real) >> 16)
+    salt = checkpoint_name(other.real, SALT)
+    return (bits_of(weight) >> 13) * _LEAF_STRIDE + (bits_of(salt) >> 16)

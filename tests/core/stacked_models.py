@@ -55,7 +55,7 @@ def recurrent(x, weights):
     return states[1].swapaxes(0, 1)
 
 
-def unrolled(x, layers):
+def unrolled(x, layers, layer=layer):
     for weights in layers:
         x, _ = layer(x, weights)
     return x
@@ -161,6 +161,14 @@ STACKED = {
     "a penalty on the weights": lambda: penalized(lambda p: optax.tree.norm(p, squared=True)),
     "a penalty by vdot": lambda: penalized(lambda p: optax.tree.vdot(p, p)),
     "a shared gain": with_body(with_a_gain, lambda: {**stack(), "gain": normal(WIDTH)}),
+    "sinh": with_body(lambda x, layers: scanned(x, jax.tree.map(jnp.sinh, layers))),
+    "a shift by the input": with_body(
+        lambda x, layers: scanned(x, {**layers, "w": layers["w"] + x[0, 0, :, None] * x[0, 0]})
+    ),
+    "merged adapters": with_body(
+        lambda x, w: scanned(x, {"w": normal(LAYERS, 8, 8) + w["down"] @ w["up"], "b": w["b"]}),
+        lambda: {"down": normal(LAYERS, WIDTH, 2), "up": normal(2, WIDTH), "b": stack()["b"]},
+    ),
     "dropout": with_body(with_dropout),
     "linen": lambda: linen(0),
     "linen on axis 1": lambda: linen(1),
@@ -168,6 +176,10 @@ STACKED = {
 }
 NOT_STACKED = {
     "unrolled": with_body(unrolled, lambda: [{"w": normal(WIDTH, WIDTH), "b": normal(WIDTH)}] * 2),
+    "unrolled under remat": with_body(
+        lambda x, layers: unrolled(x, layers, jax.checkpoint(layer)),
+        lambda: [{"w": normal(WIDTH, WIDTH, seed=n), "b": normal(WIDTH)} for n in range(3)],
+    ),
     "recurrent": with_body(recurrent),
     "looked up in the loop": looked_up_in_the_loop,
     "one sequence": one_sequence,

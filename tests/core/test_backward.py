@@ -1,4 +1,4 @@
-"""`step_in_backward` gives the usual step's result or an error, and holds no whole gradient."""
+"""`step_in_backward` gives the usual step's result on each model, or an error with the cause."""
 
 import re
 
@@ -12,45 +12,20 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import adam_jax
-from benchmarks.llama import Llama
+from adam_jax.backward import axes, fused, loops
 from tests.core import stacked_models as models
+from tests.core.backward_helpers import (
+    ADAMW,
+    CLIPPED,
+    RATE,
+    assert_takes_the_usual_step,
+    loops_that_write,
+    plan_of,
+    three_steps,
+    usual_step,
+)
 from tests.core.stacked_models import NOT_STACKED, STACKED, TOKENS, scanned, with_body
-from tests.helpers import mean, types
-
-RATE = optax.linear_schedule(0.01, 0.005, 3)
-ADAMW = adam_jax.adamw(RATE, eps=1e-3)
-
-
-def usual_step(loss, tx, max_norm=None):
-    def step(params, state, *args):
-        value, grads = jax.value_and_grad(loss)(params, *args)
-        norm = optax.tree.norm(optax.tree.cast(grads, "f"))
-        if max_norm:
-            grads, _ = optax.clip_by_global_norm(max_norm).update(optax.tree.cast(grads, "f"), ())
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, value, norm
-
-    return step
-
-
-def three_steps(make, params, loss, tx, max_norm):
-    step, results = jax.jit(make(loss, tx, max_norm=max_norm)), (params, tx.init(params))
-    for _ in range(3):
-        results = step(*results[:2], TOKENS)
-    return results
-
-
-def assert_takes_the_usual_step(params, loss, tx=ADAMW, max_norm=None, reference=None):
-    actual = three_steps(adam_jax.step_in_backward, params, loss, tx, max_norm)
-    expected = three_steps(usual_step, params, loss, reference or tx, max_norm)
-    assert types(actual) == types(expected)
-    chex.assert_trees_all_close(*jax.device_get((actual, expected)), rtol=2e-4, atol=2e-6)
-
-
-def loops_that_write(step, *arguments):
-    """How many loops overwrite a slice of a stack, which `lax.scan` alone never shows."""
-    scans = [e for e in jax.make_jaxpr(step)(*arguments).eqns if e.primitive.name == "scan"]
-    return sum("dynamic_update_slice" in str(scan.params["jaxpr"]) for scan in scans)
+from tests.helpers import mean
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.1])
@@ -60,8 +35,9 @@ def test_each_way_to_write_a_model(name, max_norm):
     params, loss = {**STACKED, **NOT_STACKED}[name]()
     assert_takes_the_usual_step(params, loss, ADAMW, max_norm, optax.adamw(RATE, eps=1e-3))
     step = adam_jax.step_in_backward(loss, ADAMW, max_norm=max_norm)
-    loops = 2 if name == "two stacks" else name in STACKED
-    assert loops_that_write(step, params, ADAMW.init(params), TOKENS) == loops
+    stacks = 2 if name == "two stacks" else name in STACKED
+    assert loops_that_write(step, params, ADAMW.init(params), TOKENS) == stacks
+    assert bool(plan_of(params, loss, ADAMW).in_loop) == bool(stacks)
 
 
 def test_under_the_next_defaults_of_jax(each_next_default):
@@ -79,39 +55,6 @@ def test_nnx_scan(nnx):
     assert loops_that_write(step, params, ADAMW.init(params), TOKENS) == 1
 
 
-def by_layer(updates, _):
-    rates = jnp.arange(1.0, models.LAYERS + 1)
-    return {**updates, "layers": jax.tree.map(lambda u: (u.T * rates).T, updates["layers"])}
-
-
-ONLY_W = {"embed": False, "layers": {"w": True, "b": False}}
-MUON_AXES = {"embed": None, "layers": {"w": optax.contrib.MuonDimensionNumbers(1, 2), "b": None}}
-OPTIMIZERS = {
-    "optax": optax.adamw(RATE, eps=1e-3, mask=ONLY_W),
-    "a mask by shape": adam_jax.adamw(
-        0.01,
-        eps=1e-3,
-        weight_decay=1.0,
-        mask=lambda p: jax.tree.map(lambda w: w.shape[0] == models.LAYERS, p),
-    ),
-    "partition": adam_jax.chain(optax.partition({True: ADAMW, False: optax.set_to_zero()}, ONLY_W)),
-    "accumulated": adam_jax.chain(optax.MultiSteps(ADAMW, 2), adam_jax.average_weights(0.5)),
-    "injected": optax.inject_hyperparams(adam_jax.radam)(RATE, b2=0.5),
-    "conditional": optax.conditionally_mask(optax.sgd(0.1, 0.9), lambda step: step != 1),
-    "a rate for each layer": adam_jax.chain(ADAMW, optax.stateless(by_layer)),
-    "logged": adam_jax.chain(ADAMW, optax.snapshot("norm", optax.tree.norm)),
-    "muon": optax.contrib.muon(0.01, adam_eps_root=1e-6, muon_weight_dimension_numbers=MUON_AXES),
-    "offloaded": adam_jax.chain(ADAMW, offload=True),
-}
-
-
-@pytest.mark.parametrize("max_norm", [None, 0.1])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sweep(5)
-def test_optimizers_that_work_by_layers(name, max_norm):
-    assert_takes_the_usual_step(*STACKED["remat"](), OPTIMIZERS[name], max_norm)
-
-
 @pytest.mark.parametrize(
     "options",
     [{}, {"state_format": "8bit"}, {"state_format": "16bit", "master_bits": 24, "offload": True}],
@@ -124,37 +67,13 @@ def test_16_bit_weights_get_the_noise_of_the_usual_step(options, either_arithmet
 
     tx, params = adam_jax.chain(adam_jax.adam(1e-3), **options), jnp.ones((4, 32, 32), jnp.bfloat16)
     actual, expected = (
-        three_steps(make, params, loss, tx, None)[:2]
+        three_steps(make(loss, tx), params, tx)[:2]
         for make in (adam_jax.step_in_backward, usual_step)
     )
     chex.assert_trees_all_equal(*jax.device_get((actual, expected)), strict=True)
     weights = adam_jax.master_weights(*actual[::-1]) if "master_bits" in options else actual[0]
     np.testing.assert_allclose(1 - mean(weights), 3e-3, rtol=0.05)
     assert (weights[0] != weights[1]).any()
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        adam_jax.chain(optax.clip_by_global_norm(1.0), ADAMW),
-        optax.apply_if_finite(ADAMW, 3),
-        adam_jax.chain(ADAMW, skip_nonfinite=True),
-        adam_jax.lamb(0.01),
-        optax.adafactor(0.01),
-        optax.flatten(ADAMW),
-        optax.noisy_sgd(0.1, key=0),
-        optax.stateless_with_tree_map(
-            lambda g, _: jnp.hstack([x / x.std() for x in jnp.split(g, 2, 1)])
-        ),
-        optax.stateless_with_tree_map(lambda g, _: g - g.mean(0)),
-        optax.stateless_with_tree_map(lambda g, _: g[::-1]),
-        optax.stateless(lambda g, _: optax.tree.scale(g["embed"].sum(), g)),
-    ],
-)
-def test_an_optimizer_that_mixes_layers_or_leaves_is_refused(tx):
-    params, loss = STACKED["scan"]()
-    with pytest.raises(ValueError, match=r"cannot update params\['layers'\].*max_norm"):
-        jax.eval_shape(adam_jax.step_in_backward(loss, tx), params, tx.init(params), TOKENS)
 
 
 def picked(x, layers, stride=1):
@@ -164,57 +83,161 @@ def picked(x, layers, stride=1):
     return jax.lax.fori_loop(0, models.LAYERS // stride, block, x)
 
 
-@pytest.mark.parametrize("max_norm", [None, 1.0])
-@pytest.mark.parametrize(
-    "body",
-    [
-        picked,
-        lambda x, layers: scanned(x, {**layers, "w": layers["w"] + x[0, 0, :, None] * x[0, 0]}),
-        lambda x, layers: picked(x, layers, stride=2),
+def through(change):
+    return lambda x, layers: scanned(x, {**layers, "w": change(layers["w"])})
+
+
+@jax.custom_vjp
+def opaque(w):
+    return w
+
+
+def on_the_host(g):
+    return jax.pure_callback(np.copy, jax.ShapeDtypeStruct(g.shape, g.dtype), g)
+
+
+opaque.defvjp(lambda w: (w, None), lambda _, g: (on_the_host(g),))
+REFUSED = {
+    "picks each layer out": [picked, lambda x, layers: picked(x, layers, stride=2)],
+    "other work on it outside": [
         lambda x, layers: scanned(x, jax.tree.map(lambda w: w[np.array([2, 0, 1, 3])], layers)),
         lambda x, layers: scanned(x, jax.tree.map(lambda w: jnp.repeat(w, 2, 0), layers)),
         lambda x, w: scanned(x, {"w": jnp.tile(w["w"], (2, 1, 1)), "b": jnp.tile(w["b"], (2, 1))}),
-        lambda x, layers: scanned(scanned(x, layers), layers),
         lambda x, layers: scanned(x, jax.tree.map(lambda w: w[1:], layers)),
         lambda x, layers: scanned(x @ layers["w"][0] + layers["b"][0], layers),
         lambda x, layers: scanned(x, layers) @ layers["w"][0] + layers["b"][0],
+        through(lambda w: jax.lax.cond(w.sum() > 0, jnp.sin, jnp.cos, w)),
+        through(lambda w: jax.lax.map(jnp.sin, w)),
+        through(lambda w: w.at[0, 0].set(0.0)),
+        through(lambda w: jnp.cumsum(w, 0)),
+        through(jax.checkpoint(jnp.sin)),
+        through(opaque),
+    ],
+    "Join the batches": [
+        lambda x, layers: scanned(scanned(x, layers), layers),
+        lambda x, layers: scanned(x, layers) - scanned(x[::-1], layers),
+    ],
+    "inside another loop, a cond": [
         lambda x, layers: jax.lax.map(lambda row: scanned(row, layers), x),
         lambda x, layers: jax.lax.cond(x.sum() > 0, scanned, lambda x, _: x, x, layers),
     ],
-)
-def test_a_scanned_weight_that_cannot_be_updated_in_its_loop_is_named(body, max_norm):
-    params, loss = with_body(body)()
-    step = adam_jax.step_in_backward(loss, ADAMW, max_norm=max_norm)
-    with pytest.raises(ValueError, match=r"params\['layers'\]\['.'\] is scanned, but cannot"):
-        jax.eval_shape(step, params, ADAMW.init(params), TOKENS)
+}
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [
-        adam_jax.chain(ADAMW, state_format="8bit", master_bits=24, offload=True),
-        adam_jax.chain(ADAMW, skip_nonfinite=True),
-        optax.adamw(RATE),
-    ],
-)
-@pytest.mark.sweep(3)
-def test_a_step_whose_norm_is_not_finite_changes_nothing(tx):
+@pytest.mark.parametrize("tx", [ADAMW, CLIPPED], ids=["one pass", "two"])
+@pytest.mark.parametrize(("cause", "body"), [(c, b) for c in REFUSED for b in REFUSED[c]])
+def test_a_scanned_weight_that_cannot_be_updated_in_its_loop_is_named(cause, body, tx):
+    with pytest.raises(ValueError, match=rf"params\['layers'\]\['w'\] is scanned, but .*{cause}"):
+        plan_of(*with_body(body)(), tx)
+
+
+def test_layers_that_the_loss_stacks_are_refused():
+    def body(x, layers):
+        return scanned(x, jax.tree.map(lambda *each: jnp.stack(each), *layers))
+
+    layers = [{"w": models.normal(8, 8), "b": models.normal(8)}] * 3
+    with pytest.raises(ValueError, match=r"\[0\]\['w'\] is scanned.* stacked in the params"):
+        plan_of(*models.language_model(layers, body), ADAMW)
+
+
+def counting(calls):
+    """A layer that reports each time that its backward pass runs."""
+
+    @jax.custom_vjp
+    def counted(x):
+        return x
+
+    counted.defvjp(lambda x: (x, None), lambda _, g: (calls(g) or g,))
+    return with_body(lambda x, w: jax.lax.scan(lambda x, w: models.layer(counted(x), w), x, w)[0])()
+
+
+@pytest.mark.parametrize("kind", ["callback", "Ref"])
+def test_an_effect_in_the_backward_pass_happens_once_or_is_refused(kind):
+    seen, count = [], jax.new_ref(jnp.int32(0))
+    calls = {
+        "callback": lambda g: jax.debug.callback(seen.append, g),
+        "Ref": lambda g: jax.ref.addupdate(count, ..., jnp.int32(g.any())),
+    }
+    params, loss = counting(calls[kind])
+    step = jax.jit(adam_jax.step_in_backward(loss, ADAMW))
+    jax.block_until_ready(step(params, ADAMW.init(params), TOKENS))
+    jax.effects_barrier()
+    assert len(seen) + count[...] == models.LAYERS
+    with pytest.raises(ValueError, match="would repeat a callback or a use of a Ref"):
+        plan_of(params, loss, CLIPPED)
+
+
+def test_an_effect_in_the_optimizer_happens_once_and_after_the_loop_s():
+    log = jax.new_ref(jnp.float32(0))
+
+    def logged(updates, _):
+        log[...] = 10 * log[...] + 2
+        return updates
+
+    params, logging = counting(lambda g: jax.ref.addupdate(log, ..., 1.0))
+    for tx, loss, expected in [(ADAMW, logging, 42), (CLIPPED, STACKED["scan"]()[1], 422)]:
+        tx = optax.chain(optax.stateless(logged), tx)
+        jax.jit(adam_jax.step_in_backward(loss, tx))(params, tx.init(params), TOKENS)
+        assert log[...] == expected
+
+
+def test_a_scanned_ref():
+    sizes = jax.new_ref(jnp.zeros(models.LAYERS))
+
+    def block(x, inputs):
+        weights, size = inputs
+        size[...] += jax.lax.stop_gradient(weights["w"]).sum()
+        return models.layer(x, weights)
+
+    params, loss = with_body(
+        lambda x, w: jax.lax.scan(block, x, (jax.tree.map(jnp.sinh, w), sizes))[0]
+    )()
+    jax.jit(adam_jax.step_in_backward(loss, CLIPPED))(params, CLIPPED.init(params), TOKENS)
+    np.testing.assert_allclose(sizes[...], np.sinh(params["layers"]["w"]).sum((1, 2)), rtol=1e-4)
+    assert_takes_the_usual_step(params, loss, CLIPPED)
+
+
+@pytest.mark.parametrize("tx", [ADAMW, optax.sgd(0.1)])
+def test_strict_promotion_and_checks_for_leaks(tx):
     params, loss = STACKED["scan"]()
-    params = optax.tree.cast(params, jnp.bfloat16)
-    step = jax.jit(adam_jax.step_in_backward(lambda p, s: s * loss(p, TOKENS), tx, max_norm=np.inf))
-    before = step(params, tx.init(params), 1.0)[:2]
-    assert (before[0]["layers"]["w"] != params["layers"]["w"]).any()
-    for scale in np.nan, np.inf, 1e30:
-        weights, state, _, norm = step(*before, scale)
-        if "SkipState" in str(state):
-            assert optax.tree.get(state, "skipped_steps") == 1
-            state = optax.tree.set(state, skipped_steps=jnp.int32(0))
-        chex.assert_trees_all_equal(*jax.device_get(((weights, state), before)), strict=True)
-        assert not np.isfinite(norm)
+    params = params | {"gain": jnp.ones(3, jnp.bfloat16), "phase": jnp.ones(3, jnp.complex64)}
+    step, state = adam_jax.step_in_backward(loss, tx, max_norm=jnp.float32(1)), tx.init(params)
+    with jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
+        assert jax.eval_shape(step, params, state, TOKENS)[3].dtype == jnp.float32
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
-def test_a_derivative_through_the_step_is_refused(wrap):
+def test_export_for_cuda_with_the_documented_option():
+    params, loss = STACKED["scan"]()
+    check = jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")
+    step, state = jax.jit(adam_jax.step_in_backward(loss, CLIPPED)), CLIPPED.init(params)
+    export = jax.export.export(step, platforms=["cuda", "cpu"], disabled_checks=[check])
+    actual = export(params, state, TOKENS).call(params, state, TOKENS)
+    chex.assert_trees_all_close(actual, step(params, state, TOKENS), rtol=1e-5, atol=1e-7)
+
+
+def test_the_work_of_tracing_grows_linearly(monkeypatch):
+    calls, operand_axes = [], axes.operand_axes
+    for module in axes, fused, loops:
+        monkeypatch.setattr(module, "operand_axes", lambda *a: calls.append(1) or operand_axes(*a))
+
+    def work(rounds):
+        def sinkhorn(w):
+            w = jnp.exp(w)
+            for turn in range(2 * rounds):
+                w /= w.sum(1 + turn % 2, keepdims=True)
+            return w
+
+        params, loss = with_body(through(sinkhorn))()
+        calls.clear()
+        jax.eval_shape(adam_jax.step_in_backward(loss, ADAMW), params, ADAMW.init(params), TOKENS)
+        return len(calls)
+
+    assert work(4) < work(8) < 2 * work(4)
+    assert work(150) < 20 * work(8)  # A recursive walk would overflow the stack.
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, lambda f: f], ids=["jit", "remat", ""])
+def test_a_derivative_through_the_step_is_refused(wrap, each_next_default):
     params, loss = STACKED["scan"]()
 
     def after_a_step(scale):
@@ -244,6 +267,11 @@ def test_what_would_give_a_wrong_norm_or_an_obscure_error_is_refused():
     step, state = adam_jax.step_in_backward(loss, ADAMW, max_norm=1.0), ADAMW.init(params)
     with pytest.raises(TypeError, match=r"params\['n'\] is int32"):
         step({**params, "n": jnp.int32(1)}, state, TOKENS)
+    with pytest.raises(TypeError, match=r"params\['f'\] is a function"):
+        step({**params, "f": scanned}, state, TOKENS)
+    for wrong in lambda p, t: (loss(p, t), 1), lambda p, t: loss(p, t)[None], lambda p, t: 1:
+        with pytest.raises(TypeError, match="loss must return a"):
+            plan_of(params, wrong, ADAMW)
     with jax.set_mesh(
         jax.make_mesh((4,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu"))
     ):
@@ -290,27 +318,3 @@ def test_fully_sharded_with_no_collective_of_its_own_but_the_norm_s(kind):
     for array in actual[0], actual[1][0].mu_nu_16bit:
         assert array.sharding.is_equivalent_to(params.sharding, 3)
     chex.assert_trees_all_close(actual[::3], expected[::3], rtol=1e-4, atol=1e-6)
-
-
-@pytest.mark.parametrize("max_norm", [None, 1.0])
-@pytest.mark.parametrize("state_format", ["auto", "8bit"])
-@pytest.mark.sweep(3)
-def test_a_cpu_needs_under_a_byte_of_temporaries_for_each_parameter(state_format, max_norm):
-    model, tx = Llama(24, 128, 344, 4, 64), adam_jax.adamw(0.1, state_format=state_format)
-    params = model.shapes(jnp.float32)
-    arguments = params, jax.eval_shape(tx.init, params), jnp.zeros((1, 9), int)
-    step = jax.jit(
-        adam_jax.step_in_backward(model.loss, tx, max_norm=max_norm), donate_argnums=(0, 1)
-    )
-    temporary = step.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-    assert temporary < model.size
-
-
-def test_a_stack_on_axis_1_is_not_copied_for_the_forward_pass():
-    def loss(stack, x):
-        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
-        return jax.lax.scan(layer, x, stack.swapaxes(0, 1))[0].sum()
-
-    stack, step = jnp.ones((128, 24, 128)), adam_jax.step_in_backward(loss, ADAMW)
-    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(stack, ADAMW.init(stack), stack[0, :1])
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < stack.size

@@ -20,7 +20,7 @@ import adam_jax
 from adam_jax.storage.codecs import encode_fixed_point
 from benchmarks.llama import Llama
 from tests import reference
-from tests.core.test_backward import usual_step
+from tests.core.backward_helpers import usual_step
 from tests.helpers import relative_error, run, step, types
 
 FORMATS = ["float32", "16bit", "8bit", "4bit"]

@@ -1,0 +1,58 @@
+"""Why a step would lose the saving, in terms of the user's weights, model and optimizer."""
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from adam_jax.backward.stacks import Use
+
+_CAUSES = {
+    "nested": (
+        "its scan stands inside another loop, a cond or a shard_map. Move the scan outside. For "
+        "microbatches, use optax.MultiSteps"
+    ),
+    "picked": "the loop picks each layer out by its index. Pass the stack as the scan's input",
+    "reworked": (
+        "the loss stacks it, reorders it, or does other work on it outside the scan. Keep its "
+        "layers stacked in the params, pass them all to the scan, and move that work inside"
+    ),
+    "repeated": (
+        "the loss runs through it more than once. Join the batches, such as DPO's chosen and "
+        "rejected ones, into one forward pass. If one pass feeds the next, take the usual step"
+    ),
+}
+
+
+def of_model(weight: str, uses: list[Use]) -> ValueError:
+    others = [use for use in uses if use != "scan"]
+    cause = others[0] if others else "repeated" if len(uses) > 1 else "reworked"
+    return ValueError(
+        f"{weight} is scanned, but cannot be updated in its loop, as {_CAUSES[cause]}."
+    )
+
+
+def of_optimizer(weight: str, equation: JaxprEqn) -> ValueError:
+    return ValueError(
+        f"The optimizer cannot update {weight} one layer at a time. It needs more than one layer "
+        f"and totals, such as a norm, at {_place_of(equation)}. A matrix decomposition, random "
+        "noise or a reordering of the stack does that. Keep that part of the optimizer from the "
+        "stack with optax.partition, or take the usual step."
+    )
+
+
+def of_joined_gradients(equation: JaxprEqn) -> ValueError:
+    return ValueError(
+        f"The optimizer joins most of the gradients into one array, at {_place_of(equation)}, so "
+        "they would all be in memory. Remove optax.flatten or its like, or take the usual step."
+    )
+
+
+def of_repeated_effect(equation: JaxprEqn) -> ValueError:
+    return ValueError(
+        "The optimizer needs a total over the gradients, such as their norm, which takes one more "
+        f"backward pass. That would repeat a callback or a use of a Ref, at {_place_of(equation)}. "
+        "Return what it reports as aux, or take the usual step."
+    )
+
+
+def _place_of(equation: JaxprEqn) -> str:
+    return source_info_util.summarize(equation.source_info)
