@@ -9,7 +9,7 @@ import optax
 
 import adam_jax
 from benchmarks import h100, recipes, workloads
-from benchmarks.llama import LLAMA_7B
+from benchmarks.llama import LLAMA_7B, Llama
 from benchmarks.whole_step import usual_step
 
 # bfloat16 or float32 weights, the recipe, and Optax or a state format.
@@ -26,6 +26,7 @@ CASES = [
 ]
 ADAMW, CLIP = adam_jax.adamw(1e-4), optax.clip_by_global_norm(1.0)
 IN_8_BITS = adam_jax.adamw(1e-4, state_format="8bit")
+FACTORED = adam_jax.factored_adamw(1e-4, state_format="4bit")
 ACCUMULATED = adam_jax.chain(optax.MultiSteps(IN_8_BITS, 4), state_format="16bit")
 UNCLIPPED = adam_jax.step_in_backward
 CLIPPED = functools.partial(adam_jax.step_in_backward, max_norm=1.0)
@@ -62,7 +63,6 @@ WHOLE_STEPS = {
     ),
     "8bit, a loop over microbatches": ("bfloat16", over_microbatches, IN_8_BITS),
     "8bit, accumulated": ("bfloat16", usual_step, ACCUMULATED),
-    "in backward, auto, max_norm": ("bfloat16", CLIPPED, ADAMW),
     "in backward, 8bit": ("bfloat16", UNCLIPPED, IN_8_BITS),
     "in backward, 8bit, max_norm": ("bfloat16", CLIPPED, IN_8_BITS),
     "in backward, 8bit, 24 master bits, max_norm": (
@@ -70,11 +70,16 @@ WHOLE_STEPS = {
         CLIPPED,
         adam_jax.chain(IN_8_BITS, master_bits=24),
     ),
-    "in backward, factored 4bit, max_norm": (
-        "bfloat16",
-        CLIPPED,
-        adam_jax.factored_adamw(1e-4, state_format="4bit"),
-    ),
+    "in backward, factored 4bit, max_norm": ("bfloat16", CLIPPED, FACTORED),
+    **{
+        f"in backward, {name}, clipped{layout}": (
+            "bfloat16",
+            UNCLIPPED,
+            adam_jax.chain(CLIP, optimizer),
+        )
+        for name, optimizer in (("auto", ADAMW), ("8bit", IN_8_BITS), ("factored 4bit", FACTORED))
+        for layout in ("", ", unrolled")
+    },
     "in backward, 8bit, accumulated": ("bfloat16", UNCLIPPED, ACCUMULATED),
     "in backward, 8bit, offloaded, max_norm": (
         "bfloat16",
@@ -109,11 +114,16 @@ def report(tx, params) -> h100.Report:
     return h100.report(recipes.step_of(tx), *h100.arguments(tx, params), h100.placed(params))
 
 
-def peak_bytes(dtype: str, make_step, tx) -> int:
+def model_of(label: str) -> Llama:
+    return LLAMA_7B._replace(stacked="unrolled" not in label)
+
+
+def peak_bytes(label: str) -> int:
     """On the card, in a whole training step of the 7B Llama on one sequence of 1,024 tokens."""
-    arguments = h100.arguments(tx, LLAMA_7B.shapes(dtype))
+    (dtype, make_step, tx), model = WHOLE_STEPS[label], model_of(label)
+    arguments = h100.arguments(tx, model.shapes(dtype))
     tokens = h100.placed(jax.ShapeDtypeStruct((1, 1025), "int32"))
-    return peak_of(h100.compile_step(make_step(LLAMA_7B.loss, tx), *arguments, tokens))
+    return peak_of(h100.compile_step(make_step(model.loss, tx), *arguments, tokens))
 
 
 def peak_of(compiled) -> int:
@@ -149,9 +159,9 @@ def main() -> None:
                     flush=True,
                 )
     print(f"\n| A whole step on {LLAMA_7B.size:,} parameters | Peak, GB |")
-    for label, set_up in WHOLE_STEPS.items():
+    for label in WHOLE_STEPS:
         if only.search(f"7B {label}"):
-            print(f"| {label} | {peak_bytes(*set_up) / 1e9:.1f} |", flush=True)
+            print(f"| {label} | {peak_bytes(label) / 1e9:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ class Llama(NamedTuple):
     hidden: int
     heads: int
     words: int
+    stacked: bool = True  # Otherwise the layers are a list, which Python loops over.
 
     def shapes(self, dtype):
         square, up = (self.width, self.width), (self.width, self.hidden)
@@ -21,9 +22,10 @@ class Llama(NamedTuple):
             **{"gate": up, "up": up, "down": up[::-1]},
             **dict.fromkeys(("attention_scale", "mlp_scale"), (self.width,)),
         }
+        stack = {name: (self.layers, *shape) for name, shape in layer.items()}
         shapes = {
             "embed": (self.words, self.width),
-            "layers": {name: (self.layers, *shape) for name, shape in layer.items()},
+            "layers": stack if self.stacked else [layer] * self.layers,
             "scale": (self.width,),
             "head": (self.width, self.words),
         }
@@ -42,9 +44,12 @@ class Llama(NamedTuple):
 
     def loss(self, params, tokens):
         """`tokens` has one more column than the model reads."""
-        x, _ = jax.lax.scan(
-            jax.checkpoint(self._layer), params["embed"][tokens[:, :-1]], params["layers"]
-        )
+        x, layer = params["embed"][tokens[:, :-1]], jax.checkpoint(self._layer)
+        if self.stacked:
+            x, _ = jax.lax.scan(layer, x, params["layers"])
+        else:
+            for weights in params["layers"]:
+                x, _ = layer(x, weights)
         logits = (_normalized(x, params["scale"]) @ params["head"]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 

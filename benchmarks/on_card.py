@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import numpy as np
 
-from benchmarks.compiled import WHOLE_STEPS, peak_of
+from benchmarks.compiled import WHOLE_STEPS, model_of, peak_of
 from benchmarks.llama import LLAMA_7B
 from benchmarks.speed import seconds_per_call
 
@@ -18,7 +18,7 @@ STEPS = 8
 
 def measure(label: str, layers: int, rows: int) -> str:
     dtype, make_step, tx = WHOLE_STEPS[label]
-    model, device = LLAMA_7B._replace(layers=layers), jax.devices()[0]
+    model, device = model_of(label)._replace(layers=layers), jax.devices()[0]
     if device.memory_stats() is None:
         raise SystemExit(f"This needs a GPU, and found a {device.platform}. Try `make compiled`.")
     tokens = np.random.default_rng(0).integers(model.words, size=(rows, 1025))

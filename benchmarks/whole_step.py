@@ -36,7 +36,7 @@ def contenders(loss, state_format: str) -> dict:
         "usual": (tx, usual_step(loss, tx)),
         "in backward": (tx, adam_jax.step_in_backward(loss, tx)),
         "usual, clipped": (clipped, usual_step(loss, clipped)),
-        "in backward, max_norm": (tx, adam_jax.step_in_backward(loss, tx, max_norm=1.0)),
+        "in backward, clipped": (clipped, adam_jax.step_in_backward(loss, clipped)),
     }
 
 

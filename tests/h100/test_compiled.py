@@ -6,7 +6,7 @@ import pytest
 
 import adam_jax
 from benchmarks import h100, recipes
-from benchmarks.compiled import WHOLE_STEPS, count, peak_bytes, report, shapes
+from benchmarks.compiled import count, peak_bytes, report, shapes
 
 
 def per_parameter(recipe, state_format, dtype, tree="one leaf"):
@@ -96,11 +96,15 @@ def test_a_row_update_has_no_temporary_as_large_as_the_table(state_format, dtype
         ("in backward, max_norm, float32 state, 32 master bits, offloaded", 17),
         # This one also needs the constraint on the stacks' layout.
         ("in backward, factored 4bit, max_norm", 19),
+        ("in backward, 8bit, clipped", 28.5),
+        ("in backward, factored 4bit, clipped", 18.5),
+        pytest.param("in backward, 8bit, clipped, unrolled", 28.5, marks=pytest.mark.slow),
+        pytest.param("in backward, factored 4bit, clipped, unrolled", 18.5, marks=pytest.mark.slow),
         ("8bit, clipped and skipping", 42),
     ],
 )
 def test_the_peak_of_a_whole_7b_step(set_up, gigabytes):
-    assert peak_bytes(*WHOLE_STEPS[set_up]) < gigabytes * 1e9
+    assert peak_bytes(set_up) < gigabytes * 1e9
 
 
 @pytest.mark.parametrize("columns", [4096, 32_000])
