@@ -6,60 +6,15 @@ import signal
 import subprocess
 import sys
 
-import chex
 import finetune
 import jax
 import jax.numpy as jnp
 import llama
 import numpy as np
 import pytest
-import safetensors.numpy
 import tokenizers
 
-from tests.helpers import relative_error
-
-WORDS = ["one", "two", "café", "“four”", "five", "six", "\n"]
-TEXT = " ".join(WORDS * 60)
-CONFIG = {
-    **{"model_type": "llama", "vocab_size": 16, "hidden_size": 16, "intermediate_size": 24},
-    **{"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},
-    **{"max_position_embeddings": 32, "rope_theta": 50.0, "rms_norm_eps": 0.01},
-}
-LLAMA_3 = {
-    **{"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
-    "original_max_position_embeddings": 24,
-}
-
-
-def write_model(folder, **changes):
-    layer = {
-        **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (16,)),
-        **{"self_attn.q_proj": (32, 16), "self_attn.k_proj": (16, 16)},
-        **{"self_attn.v_proj": (16, 16), "self_attn.o_proj": (16, 32)},
-        **{"mlp.gate_proj": (24, 16), "mlp.up_proj": (24, 16), "mlp.down_proj": (16, 24)},
-    }
-    shapes = {f"model.layers.{n}.{name}": shape for n in range(2) for name, shape in layer.items()}
-    shapes |= {"model.embed_tokens": (16, 16), "model.norm": (16,)}
-    shapes |= {} if changes.get("tie_word_embeddings") else {"lm_head": (16, 16)}
-    random = np.random.RandomState(0)
-    weights = {
-        f"{name}.weight": random.normal(len(shape) == 1, 0.3, shape).astype(jnp.bfloat16)
-        for name, shape in shapes.items()
-    }
-    folder.mkdir(exist_ok=True)
-    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
-    vocabulary = {word: number for number, word in enumerate(["?", *WORDS])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
-    tokenizer.truncation = tokenizers.Truncation(4)
-    tokenizer.save(folder / "tokenizer.json")
-    return folder
-
-
-def loaded(folder):
-    model = llama.Llama.from_folder(folder)
-    return model, llama.load(folder, model.shapes("bfloat16"))
+from tests.project.tiny_llama import TEXT, WORDS, loaded, write_model
 
 
 @pytest.fixture
@@ -76,24 +31,6 @@ def refusal(arguments):
         finetune.main(arguments)
     assert "\n" not in stopped.value.code
     return stopped.value.code
-
-
-@pytest.mark.parametrize(
-    ("changes", "expected"),
-    [
-        ({}, [1.52857, 0.14589, -0.57936, -1.74968]),
-        ({"tie_word_embeddings": True}, [0.75893, 1.05363, -2.279, -0.26261]),
-        ({"rope_scaling": LLAMA_3}, [0.39958, 1.84018, 0.53246, -0.23179]),
-        ({"rope_parameters": LLAMA_3 | {"rope_theta": 9.0}}, [0.92168, 0.01368, 0.24495, -1.63895]),
-        ({"model_type": "mistral", "sliding_window": None}, [1.52857, 0.14589, -0.57936, -1.74968]),
-    ],
-)
-@pytest.mark.sweep(3)
-def test_logits_are_those_of_transformers(changes, expected, tmp_path):
-    """The expected values are from transformers 5.27, in float32."""
-    model, params = loaded(write_model(tmp_path, **changes))
-    logits = jax.jit(model.logits)(params, np.arange(16)[None])
-    np.testing.assert_allclose(logits[0, -1, :4], expected, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -242,52 +179,6 @@ def test_a_file_that_cannot_be_used(file, contents, message, arguments, tmp_path
     assert message in refusal(arguments)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"model_type": "gpt2"}, 'model_type="gpt2"'),
-        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps cannot be"),
-        ({"rope_scaling": LLAMA_3, "rope_parameters": LLAMA_3}, "implement rope_scaling="),
-        ({"rope_scaling": LLAMA_3, "factor": 2}, "implement rope_scaling="),
-        ({"attention_bias": True}, "attention_bias=true"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, 'rope_type="yarn"'),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "lacks factor"),
-        ({"rope_scaling": "linear"}, 'rope_scaling="linear"'),
-        ({"num_key_value_heads": 3}, "num_key_value_heads must divide"),
-        ({"head_dim": 7}, "must be even"),
-        ({"num_hidden_layers": -1}, "num_hidden_layers cannot be -1"),
-        ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
-        ({"num_hidden_layers": 1}, "should not have the weight model.layers.1"),
-        ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
-        ({"head_dim": 4}, r"q_proj.weight .* \[32, 16\].* \[16, 16\]"),
-    ],
-)
-def test_a_config_that_is_not_implemented_or_not_of_these_weights(changes, message, tmp_path):
-    with pytest.raises(llama.InputError, match=message):
-        loaded(write_model(tmp_path, **changes))
-
-
-def test_shards_are_written_and_read_and_no_other_file_is_copied(tmp_path):
-    _, params = loaded(base := write_model(tmp_path / "base"))
-    (base / "my_tokens.npy").touch()
-    llama.save(params, base, tmp_path / "saved")
-    chex.assert_trees_all_equal(loaded(tmp_path / "saved")[1], params)
-    assert not (tmp_path / "saved/my_tokens.npy").exists()
-    next((tmp_path / "saved").glob("model-00002*")).unlink()
-    with pytest.raises(llama.InputError, match="model-00002.* is missing"):
-        loaded(tmp_path / "saved")
-    (tmp_path / "saved/model.safetensors.index.json").write_text('{"weight_map": null}')
-    with pytest.raises(llama.InputError, match="lacks the weight"):
-        loaded(tmp_path / "saved")
-
-
-def test_a_gpu_has_bfloat16_activations(tmp_path, monkeypatch):
-    (model, params), tokens = loaded(write_model(tmp_path)), np.arange(16)[None]
-    exact = jax.jit(lambda: model.logits(params, tokens))()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert 1e-3 < relative_error(jax.jit(lambda: model.logits(params, tokens))(), exact) < 0.05
-
-
 @pytest.mark.slow
 def test_a_run_that_diverges_keeps_its_last_checkpoint(arguments, tmp_path):
     message = refusal([*arguments, "--learning-rate=1e30", "--save-every=1", "--max-norm=0"])
@@ -301,13 +192,6 @@ def test_a_long_sample_does_not_deadlock_the_devices(tmp_path):
     params = llama.load(tmp_path, jax.tree.map(finetune.sharded, model.shapes("float32")))
     tokens = finetune.generate(model, params, np.arange(9), count=400)
     assert tokens[:9] == list(range(9)) and len(tokens) == 409
-
-
-def test_weights_that_were_cut_short(tmp_path):
-    file = write_model(tmp_path) / "model.safetensors"
-    file.write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(llama.InputError, match="model.safetensors is missing or damaged"):
-        loaded(tmp_path)
 
 
 def test_a_sliding_window_limits_the_context(arguments, tmp_path):
