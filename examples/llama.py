@@ -214,6 +214,14 @@ def load(folder: Path, like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array
         for saved in _opened(folder / file).offset_keys()
         if not saved.endswith("rotary_emb.inv_freq")
     }
+    head, embed = NAMES["head"], NAMES["embed"]
+    if "head" not in like and places.keys() >= {head, embed}:  # Some tied models are saved so.
+        if not np.array_equal(*(_opened(places[name]).get_tensor(name) for name in (head, embed))):
+            raise InputError(
+                f"{head} in {folder} differs from the embedding that it is tied to. Set "
+                "tie_word_embeddings to false in config.json."
+            )
+        del places[head]
     if odd := sorted(places.keys() ^ {s for name in like for s in _parts(name, like[name])}):
         verb = "should not have" if odd[0] in places else "lacks"
         raise InputError(f"Going by its config.json, {folder} {verb} the weight {odd[0]}.")

@@ -5,6 +5,7 @@ import jax
 import llama
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from tests.helpers import relative_error
 from tests.project.tiny_llama import loaded, write_model
@@ -83,4 +84,16 @@ def test_weights_that_were_cut_short(tmp_path):
     file = write_model(tmp_path) / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(llama.InputError, match="model.safetensors is missing or damaged"):
+        loaded(tmp_path)
+
+
+def test_a_tied_model_may_hold_a_copy_of_its_embedding_as_its_head(tmp_path):
+    _, params = loaded(write_model(tmp_path, tie_word_embeddings=True))
+    weights = safetensors.numpy.load_file(file := tmp_path / "model.safetensors")
+    head = weights["model.embed_tokens.weight"].copy()
+    safetensors.numpy.save_file(weights | {"lm_head.weight": head}, file)
+    chex.assert_trees_all_equal(loaded(tmp_path)[1], params)
+    head[-1, -1] += 1
+    safetensors.numpy.save_file(weights | {"lm_head.weight": head}, file)
+    with pytest.raises(llama.InputError, match="differs .* Set tie_word_embeddings to false"):
         loaded(tmp_path)
