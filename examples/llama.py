@@ -85,7 +85,7 @@ class Llama(NamedTuple):
     def from_folder(cls, folder: Path) -> Self:
         config = read_json(path := folder / "config.json")
         if config.get("model_type") == "mistral":
-            config.setdefault("sliding_window", 4096)
+            config = {"sliding_window": 4096, "num_key_value_heads": 8} | config
         rope_key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
         rope = config.get(rope_key)
         # Scaling that is given in two places stays under its key, and so is refused.

@@ -1,5 +1,7 @@
 """examples/llama.py: its logits, and the folders that it reads and writes."""
 
+import json
+
 import chex
 import jax
 import llama
@@ -8,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from tests.helpers import relative_error
-from tests.project.tiny_llama import loaded, write_model
+from tests.project.tiny_llama import CONFIG, loaded, write_model
 
 LLAMA_3 = {
     **{"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
@@ -97,3 +99,11 @@ def test_a_tied_model_may_hold_a_copy_of_its_embedding_as_its_head(tmp_path):
     safetensors.numpy.save_file(weights | {"lm_head.weight": head}, file)
     with pytest.raises(llama.InputError, match="differs .* Set tie_word_embeddings to false"):
         loaded(tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "heads"), [("mistral", 8), ("llama", 32)])
+def test_each_kind_of_model_has_its_own_default_for_key_heads(kind, heads, tmp_path):
+    config = CONFIG | {"model_type": kind, "num_attention_heads": 32}
+    del config["num_key_value_heads"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert llama.Llama.from_folder(tmp_path).shapes("float32")["k"].shape == (2, heads * 8, 16)
