@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import textwrap
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -84,7 +85,11 @@ class Llama(NamedTuple):
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
         config = read_json(path := folder / "config.json")
-        if config.get("model_type") == "mistral":
+        if (model_type := config.get("model_type")) not in IMPLEMENTED["model_type"]:
+            raise InputError(
+                f"{path} has model_type={json.dumps(model_type)}. Choose a Llama or a Mistral."
+            )
+        if model_type == "mistral":
             config = {"sliding_window": 4096, "num_key_value_heads": 8} | config
         rope_key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
         rope = config.get(rope_key)
@@ -94,13 +99,14 @@ class Llama(NamedTuple):
         known = {*cls._fields, *HARMLESS}
         refused = [
             f"{name}={json.dumps(value)}"
-            for name, value in {"model_type": None, **config}.items()
+            for name, value in config.items()
             if (value not in IMPLEMENTED[name] if name in IMPLEMENTED else name not in known)
         ]
         if refused:
+            listed = textwrap.shorten(", ".join(refused), 80)
             raise InputError(
-                f"llama.py does not implement {', '.join(refused)}, in {path}. If a setting does "
-                "not change what the model computes, add it to HARMLESS there."
+                f"llama.py does not implement {listed}, in {path}. Choose another model, or add a "
+                "setting to HARMLESS in llama.py if it does not change what the model computes."
             )
         needed = [name for name in cls._fields if name not in cls._field_defaults]
         needed += LLAMA_3_ROPE if config.get("rope_type") == "llama3" else []

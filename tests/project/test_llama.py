@@ -107,3 +107,14 @@ def test_each_kind_of_model_has_its_own_default_for_key_heads(kind, heads, tmp_p
     del config["num_key_value_heads"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert llama.Llama.from_folder(tmp_path).shapes("float32")["k"].shape == (2, heads * 8, 16)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("gemma3", 'model_type="gemma3". Choose a Llama or a Mistral'), ("llama", "setting_0=")],
+)
+def test_an_unsupported_model_gets_a_short_error(kind, message, tmp_path):
+    settings = {f"setting_{number}": ["full_attention"] * 30 for number in range(20)}
+    with pytest.raises(llama.InputError, match=message) as refused:
+        loaded(write_model(tmp_path, model_type=kind, **settings))
+    assert len(str(refused.value).replace(str(tmp_path), "")) < 250
