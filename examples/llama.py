@@ -19,6 +19,7 @@ SMALL_FILES = [
     *("config.json", "generation_config.json", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    "additional_chat_templates/*.jinja",
 ]
 # Each weight's name in a checkpoint. One with a {} has a layer's number there.
 NAMES = {
@@ -251,9 +252,11 @@ def load(folder: Path, like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array
 def save(params: dict[str, Array], source: Path, folder: Path) -> None:
     """Writes a file for each weight, beside the tokenizer and the config from `source`."""
     folder.mkdir(exist_ok=True)
-    for file in SMALL_FILES:
-        if (source / file).exists():
-            shutil.copyfile(source / file, folder / file)
+    for pattern in SMALL_FILES:
+        for path in source.glob(pattern):
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
     files = {}
     for number, (name, array) in enumerate(params.items(), 1):
         file = f"model-{number:05}-of-{len(params):05}.safetensors"

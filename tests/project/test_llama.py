@@ -118,3 +118,13 @@ def test_an_unsupported_model_gets_a_short_error(kind, message, tmp_path):
     with pytest.raises(llama.InputError, match=message) as refused:
         loaded(write_model(tmp_path, model_type=kind, **settings))
     assert len(str(refused.value).replace(str(tmp_path), "")) < 250
+
+
+def test_every_chat_template_is_saved(tmp_path):
+    _, params = loaded(base := write_model(tmp_path / "base"))
+    (base / "additional_chat_templates").mkdir()
+    (tmp_path / "blob").write_text("{{ tools }}")
+    (base / "additional_chat_templates/tools.jinja").symlink_to(tmp_path / "blob")  # As on the hub.
+    llama.save(params, base, tmp_path / "saved")
+    (tmp_path / "blob").unlink()
+    assert (tmp_path / "saved/additional_chat_templates/tools.jinja").read_text() == "{{ tools }}"
