@@ -260,7 +260,9 @@ def save(params: dict[str, Array], source: Path, folder: Path) -> None:
     files = {}
     for number, (name, array) in enumerate(params.items(), 1):
         file = f"model-{number:05}-of-{len(params):05}.safetensors"
-        weight = np.asarray(array.copy())  # JAX would keep the host copy while `array` lives.
+        # Without the copy, JAX would keep the host's array for as long as `array` lives.
+        # Safetensors ignores strides, so any other order would scramble the weight.
+        weight = np.asarray(array.copy(), order="C")
         parts = {saved: weight[index] for saved, index in _parts(name, weight).items()}
         safetensors.numpy.save_file(parts, folder / file, metadata={"format": "pt"})
         files |= dict.fromkeys(parts, file)

@@ -128,3 +128,16 @@ def test_every_chat_template_is_saved(tmp_path):
     llama.save(params, base, tmp_path / "saved")
     (tmp_path / "blob").unlink()
     assert (tmp_path / "saved/additional_chat_templates/tools.jinja").read_text() == "{{ tools }}"
+
+
+def test_weights_are_saved_in_c_order_whatever_their_layout(tmp_path):
+    class ColumnMajor(np.ndarray):
+        """Stands for an array on a device whose copies keep its layout."""
+
+        def copy(self):
+            return super().copy(order="F")
+
+    _, params = loaded(base := write_model(tmp_path / "base"))
+    turned = {name: np.asfortranarray(x).view(ColumnMajor) for name, x in params.items()}
+    llama.save(turned, base, tmp_path / "saved")
+    chex.assert_trees_all_equal(loaded(tmp_path / "saved")[1], params)
