@@ -19,13 +19,13 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import bs4
 import huggingface_hub
 import jax
 import llama
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import webencodings
 from jax import Array
 from llama import InputError, Llama
 from matplotlib.figure import Figure
@@ -40,9 +40,9 @@ OPTIMIZERS = {
     "factored_adamw": adam_jax.factored_adamw,
 }
 FORMATS = ["auto", "float32", "16bit", "8bit", "4bit"]
-ENCODINGS = ["utf-8", "utf-16le", "utf-16be", "windows-1252"]
 LARGEST_TEXT = 200 * 2**20
-FREE_TO_CHANGE = {"out", "save_every", "usual_step"}  # When a run resumes.
+# These may change when a run resumes. The text is compared by its tokens.
+FREE_TO_CHANGE = {"out", "save_every", "usual_step", "encoding"}
 
 
 def make_step(model: Llama, options: argparse.Namespace) -> tuple[Callable, Callable]:
@@ -124,33 +124,22 @@ def load_tokenizer(folder: Path, model: Llama) -> CompiledTokenizer:
     return tokenizer
 
 
-def could_be_windows_1252(data: bytes) -> bool:
-    """Damaged UTF-8 and other alphabets decode that way too, but into nonsense."""
-    plain, whole = (len(data.decode(codec, "ignore").encode()) for codec in ("ascii", "utf-8"))
-    mostly_ascii = plain > len(data) / 2
-    others_mostly_utf_8 = whole - plain > (len(data) - plain) * 2 / 3
-    return mostly_ascii and not others_mostly_utf_8
-
-
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str) -> str:
     if path.stat().st_size > LARGEST_TEXT:
         raise InputError(f"{path} is over {LARGEST_TEXT >> 20} MiB. Use a part of it.")
     if path.stat().st_size < 4:
         raise InputError(f"{path} is empty, or nearly. Use a longer text.")
-    # This goes by the byte-order mark, and otherwise takes the first encoding that fits.
-    read = bs4.UnicodeDammit(data := path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    if (
-        read.original_encoding not in ENCODINGS
-        or read.contains_replacement_characters
-        or "\0" in read.unicode_markup
-        or (read.original_encoding == "windows-1252" and not could_be_windows_1252(data))
-    ):
+    remedy = "Save it as UTF-8, or give its --encoding, such as windows-1252 or utf-16le."
+    try:
+        # A byte-order mark overrules the encoding.
+        text, _ = webencodings.decode(path.read_bytes(), encoding, errors="strict")
+    except UnicodeDecodeError as error:
         raise InputError(
-            f"{path} has a broken character, as a file that was cut can, or is not in UTF-8, "
-            "UTF-16 or Windows-1252. Save it as UTF-8."
-        )
-    print(f"Reading {path} as {read.original_encoding}.")
-    return re.sub(r"\r\n?", "\n", read.unicode_markup)
+            f"{path} has another encoding, or a broken character near byte {error.start}. {remedy}"
+        ) from error
+    if "\0" in text:  # UTF-16 with no mark can be valid UTF-8.
+        raise InputError(f"{path} has null characters, which plain text does not. {remedy}")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def rows_of(text: str, tokenizer: CompiledTokenizer, context: int) -> np.ndarray:
@@ -289,7 +278,7 @@ def generate(model: Llama, params: optax.Params, prompt: np.ndarray, count: int 
 
 
 def finetune(options: argparse.Namespace) -> None:
-    text = read_text(options.text)
+    text = read_text(options.text, options.encoding)
     folder = find_model(options.model, llama.SMALL_FILES)
     model = Llama.from_folder(folder)
     if options.context > model.longest_context:
@@ -322,6 +311,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         parser.add_argument(name, default=default, type=type(default), help=text, **more)
 
     parser.add_argument("--text", type=Path, required=True, help="the file to train on")
+    add("--encoding", "utf-8", "of the text, unless it has a byte-order mark")
     add("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "a name on the model hub, or a folder")
     add("--out", Path("results/finetune"), "for the model, the plot and the checkpoint")
     add("--optimizer", "adamw", "Optax's AdamW, or one of adam_jax", choices=OPTIMIZERS)
@@ -340,6 +330,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     for name in "learning_rate", "steps", "batch", "context", "held_out", "save_every":
         if not 0 < getattr(options, name) < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
+    if not webencodings.lookup(options.encoding):
+        parser.error("--encoding must be one that browsers know, such as windows-1252 or shift_jis")
     if not options.max_norm >= 0:
         parser.error("--max-norm must be 0 or more")
     if options.state_format == "4bit" and options.optimizer != "factored_adamw":
@@ -352,7 +344,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    for library in "asyncio", "bs4":  # Their reports of a damaged file would bury ours.
+    for library in ("asyncio",):  # Their reports of a failure would bury ours.
         logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         finetune(parse(arguments))

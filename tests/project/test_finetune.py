@@ -123,27 +123,37 @@ def test_both_steps_clip_and_decay_alike_and_spare_the_norms(arguments, tmp_path
         np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("encoding", "option"),
+    [("utf-8", "utf-8"), ("utf-8-sig", "cp1252"), ("utf-16", "utf-8"), ("cp1250", "windows-1250")],
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_text_gives_the_same_tokens_however_it_was_saved(encoding, newline, tmp_path):
+def test_a_text_gives_the_same_tokens_however_it_was_saved(encoding, option, newline, tmp_path):
     (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
     tokenizer = finetune.load_tokenizer(write_model(tmp_path), llama.Llama.from_folder(tmp_path))
-    rows = finetune.rows_of(finetune.read_text(tmp_path / "text"), tokenizer, 6)
+    rows = finetune.rows_of(finetune.read_text(tmp_path / "text", option), tokenizer, 6)
     np.testing.assert_array_equal(rows, [range(1, 8)] * 60)
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("An index of −1 is padding. " * 40, "utf-8"),
-        ("ÉÈÀÇ hääyö € ™ ½ §§ 12 | 34\n" * 40, "cp1252"),
-        ("„Ich weiß“, sagte er, „viel Spaß“ für dich.\n" * 40, "cp1252"),  # ß“ is valid in UTF-8.
-    ],
-    ids=["utf-8", "cp1252", "partly valid utf-8"],
-)
-def test_the_encoding_does_not_depend_on_how_likely_the_text_looks(text, encoding, tmp_path):
-    (tmp_path / "text").write_text(text, encoding=encoding)
-    assert finetune.read_text(tmp_path / "text") == text
+def test_the_encoding_is_an_option(arguments, tmp_path, capsys):
+    (tmp_path / "text").write_text("one café", encoding="utf-16-be")
+    assert "has 2 tokens" in refusal([*arguments, "--encoding=utf-16be"])
+    with pytest.raises(SystemExit):
+        finetune.parse([*arguments, "--encoding=klingon"])
+    assert "--encoding must be" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_version_0_3_0_resumes(arguments, tmp_path):
+    """Its notes have only these settings, and its text may have been in Windows-1252."""
+    finetune.main([*arguments, "--steps=1"])
+    notes = json.loads((tmp_path / "out/checkpoints/1/_CHECKPOINT_METADATA").read_text())
+    assert notes["custom_metadata"]["settings"].keys() == {
+        *("text", "model", "optimizer", "dtype", "state_format", "learning_rate", "max_norm"),
+        *("steps", "batch", "context", "held_out"),
+    }
+    (tmp_path / "text").write_text(TEXT, encoding="cp1252")
+    finetune.main([*arguments, "--steps=1", "--encoding=windows-1252"])
 
 
 @pytest.mark.parametrize("start", [[9], []])
@@ -162,11 +172,12 @@ def test_each_row_begins_with_the_start_token(start, tmp_path):
     [
         ("text", b"one two", "has 2 tokens"),
         ("text", b"", "is empty"),
-        ("text", "one two".encode("utf-16-le"), "Save it as UTF-8"),
-        ("text", "one café “four”".encode()[:-1], "has a broken character"),
-        ("text", "café café ".encode() + "café".encode("cp1252"), "has a broken character"),
-        ("text", "один два три".encode("cp1251"), "Save it as UTF-8"),
-        ("text", "我們的天氣很好。".encode("big5"), "Save it as UTF-8"),
+        ("text", "one two".encode("utf-16-le"), "--encoding"),
+        ("text", "one two".encode("utf-32"), "--encoding"),
+        ("text", "one two".encode("utf-16")[:-1], "broken character"),
+        ("text", "one two three four five six é".encode()[:-1], "broken character"),
+        ("text", "one two Łódź".encode("cp1250"), "--encoding"),
+        ("text", "one two café".encode("cp1252"), "near byte 11"),
         ("base/config.json", b"{", "config.json is damaged"),
         ("base/tokenizer.json", b"{", "tokenizer.json is missing or damaged"),
         ("out/checkpoints/0/mine", b"", "damaged, or another program's"),
