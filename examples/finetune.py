@@ -125,6 +125,8 @@ def load_tokenizer(folder: Path, model: Llama) -> CompiledTokenizer:
 
 
 def read_text(path: Path, encoding: str) -> str:
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        raise InputError(f"{path} is JSON, but --text takes plain text. Put its text in a .txt.")
     if path.stat().st_size > LARGEST_TEXT:
         raise InputError(f"{path} is over {LARGEST_TEXT >> 20} MiB. Use a part of it.")
     if path.stat().st_size < 4:

@@ -214,3 +214,9 @@ def test_a_wrong_model_name(arguments, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for name in "no/such-model", "no/such/folder":
         assert f"{name} is not a folder" in refusal([*arguments, "--model", name])
+
+
+@pytest.mark.parametrize("name", ["chats.jsonl", "CHATS.JSON", "chats.ndjson"])
+def test_json_is_not_taken_for_text(name, arguments, tmp_path):
+    (tmp_path / name).write_text('{"messages": [{"role": "user", "content": "one two"}]}\n')
+    assert "takes plain text" in refusal([*arguments, f"--text={tmp_path / name}"])
