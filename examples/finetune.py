@@ -103,10 +103,14 @@ def find_model(name: str, files: list[str]) -> Path:
         return Path(name).resolve()
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each of the hub's ways to download raises its own kinds.
+        if "No space left" in str(error):
+            raise InputError(
+                f"The disk is too full for {name}. Free some space, or set HF_HOME to another disk."
+            ) from error
         raise InputError(
-            f"{name} is not a folder, and the hub did not give it ({type(error).__name__}). Check "
-            "the name and your connection, or run `hf auth login` if the model is gated."
+            f"{name} is not a folder, and its download failed ({type(error).__name__}). Check the "
+            "name and your connection, and try again. A gated model needs `hf auth login`."
         ) from error
 
 
@@ -346,7 +350,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    for library in ("asyncio",):  # Their reports of a failure would bury ours.
+    for library in "asyncio", "huggingface_hub":  # Their reports of a failure would bury ours.
         logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         finetune(parse(arguments))

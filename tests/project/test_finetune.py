@@ -1,12 +1,17 @@
 """examples/finetune.py, on a tiny model. The tests have eight devices."""
 
+import errno
+import functools
+import http.server
 import json
 import re
 import signal
 import subprocess
 import sys
+import threading
 
 import finetune
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import llama
@@ -220,3 +225,55 @@ def test_a_wrong_model_name(arguments, monkeypatch):
 def test_json_is_not_taken_for_text(name, arguments, tmp_path):
     (tmp_path / name).write_text('{"messages": [{"role": "user", "content": "one two"}]}\n')
     assert "takes plain text" in refusal([*arguments, f"--text={tmp_path / name}"])
+
+
+@pytest.fixture
+def dropping_hub(tmp_path, monkeypatch):
+    """A hub on this computer, which has one file and hangs up before it sends any of it."""
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self, size=100):
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", "b" * 40)
+            self.send_header("Content-Length", str(size))
+            self.end_headers()
+
+        def do_GET(self):
+            if "/api/" not in self.path:
+                return self.do_HEAD()
+            file = {"type": "file", "path": "config.json", "size": 100, "oid": "b" * 40}
+            answer = [file] if "/tree/" in self.path else {"id": "my/model", "sha": "a" * 40}
+            self.do_HEAD(len(body := json.dumps(answer).encode()))
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        download = functools.partial(
+            huggingface_hub.snapshot_download,
+            endpoint=f"http://127.0.0.1:{server.server_port}",
+            cache_dir=tmp_path / "cache",
+            token=False,
+        )
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr("time.sleep", lambda _: None)
+        yield
+        server.shutdown()
+
+
+def test_a_dropped_download(arguments, dropping_hub, caplog):
+    message = refusal([*arguments, "--model=my/model"])
+    assert "RemoteProtocolError" in message and "your connection" in message
+    assert not caplog.records
+
+
+def test_a_download_that_fills_the_disk(arguments, dropping_hub, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", full)
+    assert "Free some space" in refusal([*arguments, "--model=my/model"])
