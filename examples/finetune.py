@@ -55,12 +55,10 @@ def make_step(model: Llama, options: argparse.Namespace) -> tuple[Callable, Call
         mask=lambda params: {name: not name.endswith("norm") for name in params},
         **({"state_format": options.state_format} if ours else {}),
     )
-    chain, max_norm = (adam_jax if ours else optax).chain, options.max_norm or None
+    clip = optax.clip_by_global_norm(options.max_norm) if options.max_norm else optax.identity()
+    tx = (adam_jax if ours else optax).chain(clip, adamw)
     if not options.usual_step:
-        tx = chain(optax.identity(), adamw)  # The state is then that of the usual step.
-        return tx.init, adam_jax.step_in_backward(model.loss, tx, max_norm=max_norm)
-
-    tx = chain(optax.clip_by_global_norm(max_norm) if max_norm else optax.identity(), adamw)
+        return tx.init, adam_jax.step_in_backward(model.loss, tx)
 
     def usual_step(params: optax.Params, state: optax.OptState, rows: Array) -> tuple:
         loss, grads = jax.value_and_grad(model.loss)(params, rows)

@@ -10,15 +10,19 @@ import subprocess
 import sys
 import threading
 
+import chex
 import finetune
 import huggingface_hub
 import jax
 import jax.numpy as jnp
 import llama
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
 import tokenizers
 
+import adam_jax
 from tests.project.tiny_llama import TEXT, WORDS, loaded, write_model
 
 
@@ -29,6 +33,10 @@ def arguments(tmp_path):
     numbers = {"steps": 20, "save-every": 10, "batch": 8, "context": 8, "learning-rate": 0.03}
     options = numbers | {name: tmp_path / path for name, path in paths.items()}
     return [f"--{name}={value}" for name, value in options.items()]
+
+
+def checkpoints(tmp_path):
+    return sorted(path.name for path in (tmp_path / "out/checkpoints").iterdir())
 
 
 def refusal(arguments):
@@ -196,10 +204,22 @@ def test_a_file_that_cannot_be_used(file, contents, message, arguments, tmp_path
 
 
 @pytest.mark.slow
-def test_a_run_that_diverges_keeps_its_last_checkpoint(arguments, tmp_path):
-    message = refusal([*arguments, "--learning-rate=1e30", "--save-every=1", "--max-norm=0"])
-    step = int(re.search(r"diverged at step (\d+)", message)[1])
-    assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == [str(step - 1)]
+@pytest.mark.parametrize("max_norm", [0, 1])
+def test_a_run_that_diverges_keeps_its_last_checkpoint(max_norm, arguments, tmp_path):
+    arguments += ["--learning-rate=1e30", "--save-every=1", f"--max-norm={max_norm}"]
+    step = int(re.search(r"diverged at step (\d+)", refusal(arguments))[1])
+    assert checkpoints(tmp_path) == [str(step - 1)]
+    params, _ = ocp.StandardCheckpointer().restore(tmp_path / f"out/checkpoints/{step - 1}/default")
+    chex.assert_tree_all_finite(params)
+
+
+@pytest.mark.parametrize("choice", ["", "--usual-step", "--max-norm=0", "--optimizer=optax"])
+def test_the_state_has_the_layout_of_version_0_3_0(choice, arguments, tmp_path):
+    model, options = llama.Llama.from_folder(tmp_path / "base"), [*arguments, *choice.split()]
+    library, params = optax if "optax" in choice else adam_jax, model.shapes("bfloat16")
+    then = library.chain(optax.identity(), library.adamw(lambda _: 1.0, mask=lambda _: True))
+    init, _ = finetune.make_step(model, finetune.parse(options))
+    assert jax.eval_shape(init, params) == jax.eval_shape(then.init, params)
 
 
 @pytest.mark.slow
