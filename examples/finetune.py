@@ -14,6 +14,7 @@ import json
 import logging
 import math
 import re
+import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -224,6 +225,9 @@ def train(
         check_same(settings, saved, options.out)
     if done != options.steps and (options.out / "model").exists():
         raise InputError(f"{options.out / 'model'} would be overwritten. Move it away.")
+    # Orbax can do this too, but before the checks, when the folder may be a live run's.
+    for killed_save in options.out.glob("checkpoints/*.orbax-checkpoint-tmp*"):
+        shutil.rmtree(killed_save)
 
     init, take_step = compile_step(model, options)
     gigabytes, devices = peak_bytes(take_step) / 1e9, jax.device_count()
@@ -294,6 +298,7 @@ def finetune(options: argparse.Namespace) -> None:
     params, losses = train(model, rows, held_out, options)
 
     if not (options.out / "model").exists():  # It gets that name only once it is whole.
+        shutil.rmtree(options.out / "model.partial", ignore_errors=True)
         llama.save(params, folder, options.out / "model.partial")
         (options.out / "model.partial").rename(options.out / "model")
     (options.out / "loss.json").write_text(json.dumps(losses))

@@ -297,3 +297,15 @@ def test_a_download_that_fills_the_disk(arguments, dropping_hub, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.file_download.http_get", full)
     assert "Free some space" in refusal([*arguments, "--model=my/model"])
+
+
+@pytest.mark.slow
+def test_what_a_killed_save_left_is_removed(arguments, tmp_path):
+    finetune.main(arguments)
+    (tmp_path / "out/model").rename(tmp_path / "out/model.partial")
+    (tmp_path / "out/model.partial/.tmp1234").touch()
+    (tmp_path / "out/checkpoints/13.orbax-checkpoint-tmp/default").mkdir(parents=True)
+    refusal([*arguments, "--steps=5"])  # The folder may be that of a run that is saving now.
+    assert len(checkpoints(tmp_path)) == 2
+    finetune.main(arguments)
+    assert checkpoints(tmp_path) == ["20"] and not list(tmp_path.glob("out/*/.tmp*"))
