@@ -77,14 +77,19 @@ class Model(Program):
         return replaced(inputs, copies)
 
     def split(self) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
-        """The forward pass, and the backward pass, which is all that depends on the seed."""
-        reached, forward, backward = {self.seed}, [], []
+        """The forward pass, and the backward pass, which is all that depends on the seed.
+
+        An effect may depend on an earlier one, as a `Ref`'s read does on its write.
+        """
+        reached, forward, backward, has_effects = {self.seed}, [], [], False
         for equation in self.equations:
-            if reached.isdisjoint(variables(equation.invars)):
-                forward.append(equation)
-            else:
+            follows_effect = has_effects and equation.effects
+            if follows_effect or not reached.isdisjoint(variables(equation.invars)):
                 backward.append(equation)
                 reached.update(equation.outvars)
+                has_effects |= bool(equation.effects)
+            else:
+                forward.append(equation)
         return forward, backward
 
 

@@ -181,6 +181,17 @@ def test_an_effect_in_the_optimizer_happens_once_and_after_the_loop_s():
         assert log[...] == expected
 
 
+def test_a_ref_is_read_after_it_is_written():
+    largest, normalized = jax.new_ref(jnp.float32(1)), jax.custom_vjp(lambda x: x)
+
+    def backward(_, g):
+        largest[...] = abs(g).max()
+        return (g / largest[...],)
+
+    normalized.defvjp(lambda x: (x, None), backward)
+    assert_takes_the_usual_step(*with_body(lambda x, w: normalized(scanned(x, w)))())
+
+
 def test_a_scanned_ref():
     sizes = jax.new_ref(jnp.zeros(models.LAYERS))
 
