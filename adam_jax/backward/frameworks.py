@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, UnionType
 from typing import NamedTuple
 
 import jax
@@ -30,13 +30,13 @@ def unpacked(
     """`loss` takes the params and the `arguments`."""
     # Whoever has such objects has imported their library, and others need not install it.
     nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
-    if nnx and isinstance(state, nnx.Optimizer):
+    if nnx and isinstance(state, nnx.Optimizer) and _holds(params, nnx.Module):
         if state.tx != tx:
             raise ValueError(
                 "The nnx.Optimizer has another tx. Give step_in_backward optimizer.tx."
             )
         return _in_nnx(nnx, loss, params, state, arguments)
-    if nnx and (_holds(state, nnx.OptState) or _holds(params, nnx.RngState)):
+    if nnx and _holds((params, state), nnx.Module | nnx.OptState | nnx.RngState):
         raise TypeError(
             "With NNX, pass the model and its nnx.Optimizer themselves: step(model, optimizer, "
             "batch). The step then keeps the model's random numbers and statistics moving."
@@ -83,7 +83,7 @@ def _in_nnx(
     return Problem(pure_loss, params, nnx.as_pure(optimizer.opt_state), finish)
 
 
-def _holds(tree: object, kind: type) -> bool:
+def _holds(tree: object, kind: type | UnionType) -> bool:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return any(isinstance(node, kind) for node in nodes)
 

@@ -69,7 +69,8 @@ def test_nnx_plan_changes_nothing_and_mistakes_are_named(nnx):
     step = adam_jax.step_in_backward(lambda model, batch: model(batch)[0], CLIPPED)
     assert step.plan(model, optimizer, BATCH).in_loop == ["params['layers']['kernel']"]
     assert optimizer.step[...] == 0 and not model.norm.mean[...].any()
-    for params, state in (nnx.state(model, nnx.Param), optimizer.opt_state), (model, ()):
+    weights = nnx.state(model, nnx.Param)
+    for params, state in (weights, optimizer.opt_state), (weights, optimizer), (model.norm, ()):
         with pytest.raises(TypeError, match="pass the model and its nnx.Optimizer"):
             step(params, state, BATCH)
     with pytest.raises(ValueError, match="another tx"):
