@@ -30,6 +30,13 @@ def of_model(weight: str, uses: list[Use]) -> ValueError:
     )
 
 
+def of_sliced_stack(weight: str) -> ValueError:
+    return ValueError(
+        f"The loss takes {weight} apart by index, so all of its gradient would be in memory. Pass "
+        "it to jax.lax.scan, or keep its parts in a list in the params, or take the usual step."
+    )
+
+
 def of_optimizer(weight: str, equation: JaxprEqn) -> ValueError:
     return ValueError(
         f"The optimizer cannot update {weight} one layer at a time. It needs more than one layer "

@@ -137,12 +137,17 @@ def _stacks_of(model: Model, names: list[str]) -> tuple[dict[int, Layers], set[J
         if gradient in loop.axes and holds_matrices(gradient)
     }
     uses = uses_of_stacks(equations, model.seed, model.gradients)
-    for weight in uses:
-        if weight not in stacks or uses[weight] != ["scan"]:
-            raise refusals.of_model(names[weight], uses[weight])
+    for weight, all_uses in uses.items():
+        in_loops = [use for use in all_uses if use != "sliced"]
+        if in_loops and (weight not in stacks or in_loops != ["scan"]):
+            raise refusals.of_model(names[weight], in_loops)
+        # The experts or the gates of one layer may be sliced too, but are a small part of a model.
+        is_large = 8 * size_of(model.gradients[weight]) > sum(map(size_of, gradients))
+        if weight not in stacks and len(all_uses) > 3 and is_large:
+            raise refusals.of_sliced_stack(names[weight])
     for loop in loops:
         if found := loop.whole_gradient(gradients, stacks):
-            raise refusals.of_model(names[found.weight], uses.get(found.weight, []))
+            raise refusals.of_model(names[found.weight], [])
     return stacks, {loop.scan.params["jaxpr"] for loop in loops}
 
 

@@ -16,7 +16,7 @@ from adam_jax.replay import Atom, scan_operands, shape_of, variables
 from adam_jax.trees import Shape
 
 # How the loss uses a stack. Only one plain scan lets the stack be updated in its loop.
-type Use = Literal["scan", "nested", "picked", "reworked"]
+type Use = Literal["scan", "nested", "picked", "reworked", "sliced"]
 
 _NESTS = {*CALLS, "cond", "remat2", "scan", "shard_map"}
 
@@ -36,7 +36,10 @@ type _Trails = collections.defaultdict[Var, set[_Trail]]
 def uses_of_stacks(
     equations: Sequence[JaxprEqn], seed: Var, gradients: dict[int, Var]
 ) -> dict[int, list[Use]]:
-    """For the place of each weight that the loss loops over, how each loop uses it."""
+    """For the place of each weight that the loss loops over, how each loop uses it.
+
+    A loop in Python shows as one slice for each of its turns.
+    """
     trails: _Trails = collections.defaultdict(set)
     for weight, gradient in gradients.items():
         # A weight that is a single matrix can only be one layer, of a stack that the loss makes.
@@ -86,6 +89,8 @@ def _followed(
             if in_loop and _writes_one_slice(equation) and trail.fits(var):
                 yield trail.weight, "picked"
             elif name not in SUMS:
+                if name in ("concatenate", "pad", "stack") and not in_loop and trail.fits(var):
+                    yield from ((trail.weight, "sliced") for x in operands if len(shape_of(x)) > 1)
                 for operand in operands:
                     trails[operand].add(trail)
             elif name in ("reduce_sum", "scatter-add") and holds_matrices(var):
@@ -108,7 +113,7 @@ def _followed_inside(
             if isinstance(result, Var):
                 inner[result] |= trails[outer]
         for weight, use in _followed(body.eqns, inner, in_loop):
-            yield weight, use if use == "picked" else "nested"
+            yield weight, use if use in ("picked", "sliced") else "nested"
         # The inputs of a body are the last operands of its equation.
         for operand, given in zip(equation.invars[::-1], body.invars[::-1], strict=False):
             if isinstance(operand, Var):

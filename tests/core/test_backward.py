@@ -140,6 +140,17 @@ def test_layers_that_the_loss_stacks_are_refused():
         plan_of(*models.language_model(layers, body), ADAMW)
 
 
+@pytest.mark.parametrize("parts", [lambda w: [w[i] for i in range(len(w))], jnp.unstack])
+def test_a_python_loop_over_a_stack_is_refused(parts):
+    def body(x, layers):
+        return models.unrolled(x, [{"w": w, "b": 0} for w in parts(layers["w"])])
+
+    params, loss = with_body(body)()
+    with pytest.raises(ValueError, match=r"takes params\['layers'\]\['w'\] apart by index"):
+        plan_of(params, loss, ADAMW)
+    assert not plan_of(params | {"embed": models.normal(999, 8)}, loss, ADAMW).in_loop
+
+
 def counting(calls):
     """A layer that reports each time that its backward pass runs."""
 
