@@ -29,6 +29,10 @@ def with_fields(state: optax.OptState, fields: dict[str, optax.Params]) -> optax
     return state._replace(**fields) if fields else state
 
 
+def with_items[Item](items: Iterable[Item], changes: dict[int, Item]) -> list[Item]:
+    return [changes.get(place, item) for place, item in enumerate(items)]
+
+
 def children(node: optax.Params) -> tuple[list[optax.Params], PyTreeDef]:
     return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
 

@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 from adam_jax.storage.dtypes import is_inexact
+from adam_jax.trees import with_items
 
 type Loss = Callable[..., tuple[Array, object]]  # It gives a value and its aux.
 
@@ -65,7 +66,7 @@ def _in_nnx(
     def pure_loss(params: optax.Params) -> tuple[Array, object]:
         own_model, own_others = nnx.merge(graph, variables, copy=True)
         nnx.update(own_model, params)
-        given = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | own_others).values())
+        given = jax.tree.unflatten(structure, with_items(leaves, own_others))
         value, aux = loss(own_model, given)
         return value, (aux, nnx.state(own_model, nnx.Not(optimizer.wrt)), nnx.state(own_others))
 

@@ -11,6 +11,7 @@ from jax.extend.core import Effect, Jaxpr, JaxprEqn, Var, jaxpr_as_fun, jaxprs_i
 from adam_jax.backward.axes import SUMS, holds_matrices
 from adam_jax.backward.program import Program, body_of, replaced
 from adam_jax.replay import Atom, size_of, variables
+from adam_jax.trees import with_items
 
 
 class Model(Program):
@@ -28,7 +29,7 @@ class Model(Program):
 
         def differentiated(seed: Array, *weights: Array) -> tuple:
             def of_trained(chosen: dict[int, Array]) -> tuple[Array, list[Array]]:
-                value, *aux = jaxpr_as_fun(loss)(*(dict(enumerate(weights)) | chosen).values())
+                value, *aux = jaxpr_as_fun(loss)(*with_items(weights, chosen))
                 return value, aux
 
             value, backward, aux = jax.vjp(
@@ -67,7 +68,7 @@ class Model(Program):
         return results
 
     def _barrier(self, inputs: list[Atom]) -> list[Atom]:
-        """It leaves out stacks, as a loop could not read one in the buffer that it overwrites."""
+        """A barrier on all but stacks, which a loop must read from the buffer it overwrites."""
         held = [
             var
             for var in dict.fromkeys(variables(inputs))

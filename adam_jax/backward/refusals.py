@@ -1,7 +1,7 @@
 """Why a step would lose the saving, in terms of the user's weights, model and optimizer."""
 
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from adam_jax.backward.stacks import Use
 
@@ -12,12 +12,13 @@ _CAUSES = {
     ),
     "picked": "the loop picks each layer out by its index. Pass the stack as the scan's input",
     "reworked": (
-        "the loss stacks it, reorders it, or does other work on it outside the scan. Keep its "
-        "layers stacked in the params, pass them all to the scan, and move that work inside"
+        "the loss stacks it, reorders it, or does other work on it outside the scan, such as a "
+        "penalty that mixes layers. Keep its layers stacked in the params, pass them all to the "
+        "scan and move that work inside, or take the usual step"
     ),
     "repeated": (
-        "the loss runs through it more than once. Join the batches, such as DPO's chosen and "
-        "rejected ones, into one forward pass. If one pass feeds the next, take the usual step"
+        "the loss scans it, or parts of it, more than once. Join the batches into one forward "
+        "pass if there are two, as in DPO. Otherwise take the usual step"
     ),
 }
 
@@ -39,27 +40,31 @@ def of_sliced_stack(weight: str) -> ValueError:
 
 def of_optimizer(weight: str, equation: JaxprEqn) -> ValueError:
     return ValueError(
-        f"The optimizer cannot update {weight} one layer at a time. It needs more than one layer "
-        f"and totals, such as a norm, at {_place_of(equation)}. A matrix decomposition, random "
-        "noise or a reordering of the stack does that. Keep that part of the optimizer from the "
-        "stack with optax.partition, or take the usual step."
+        f"The optimizer cannot update {weight} one layer at a time, as it needs several layers' "
+        f"gradients at once{_place_of(equation)}. A matrix decomposition, sorting, random noise or "
+        "a callback can. Keep that part of the optimizer from the stack with optax.partition, or "
+        "take the usual step."
     )
 
 
 def of_joined_gradients(equation: JaxprEqn) -> ValueError:
     return ValueError(
-        f"The optimizer joins most of the gradients into one array, at {_place_of(equation)}, so "
+        f"The optimizer joins most of the gradients into one array{_place_of(equation)}, so "
         "they would all be in memory. Remove optax.flatten or its like, or take the usual step."
     )
 
 
 def of_repeated_effect(equation: JaxprEqn) -> ValueError:
+    for body in jaxprs_in_params(equation.params):
+        if inner := [e for e in body.eqns if e.effects]:
+            return of_repeated_effect(inner[0])
     return ValueError(
         "The optimizer needs a total over the gradients, such as their norm, which takes one more "
-        f"backward pass. That would repeat a callback or a use of a Ref, at {_place_of(equation)}. "
+        f"backward pass. That would repeat a callback or a use of a Ref{_place_of(equation)}. "
         "Return what it reports as aux, or take the usual step."
     )
 
 
 def _place_of(equation: JaxprEqn) -> str:
-    return source_info_util.summarize(equation.source_info)
+    place = source_info_util.summarize(equation.source_info)
+    return f", at {place}" if place else ""

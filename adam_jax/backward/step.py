@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from adam_jax import replay
+from adam_jax import replay, trees
 from adam_jax.backward import frameworks, running
 from adam_jax.backward.rewriting import Plan, Rewritten, rewritten
 from adam_jax.backward.updating import Optimizer
@@ -23,7 +23,7 @@ def step_in_backward(
 
     Each layer is updated as soon as the backward pass has its gradient. If `tx` needs a total
     over the gradients, as clipping does, an earlier backward pass measures it. The result is the
-    usual step's, and the model and the state are unchanged. Jit it, and donate two arguments:
+    usual step's, with the same model and the same kind of state. Jit it, and donate those two:
 
         step = jax.jit(adam_jax.step_in_backward(loss, tx), donate_argnums=(0, 1))
         params, state, value, grad_norm = step(params, state, batch)
@@ -40,12 +40,14 @@ def step_in_backward(
             norm is not finite. With a loss scale or `MultiSteps`, clip inside `tx` instead.
         has_aux: `loss` returns a pair, and so `value` is one.
     """
-    if not isinstance(max_norm, jax.core.Tracer | None) and not max_norm > 0:
+    if not isinstance(max_norm, jax.core.Tracer | None) and (
+        callable(max_norm) or not max_norm > 0
+    ):
         raise ValueError(f"max_norm must be above 0, or None for no clipping, but got {max_norm}.")
     return Step(loss, tx, max_norm, has_aux)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Step:
     loss: Callable
     tx: Optimizer
@@ -64,6 +66,7 @@ class Step:
             "Cannot differentiate through step_in_backward. Take the usual step.",
             (inputs, program.constants),
         )
+        # The backward pass starts from this 1, so that the refusal is part of every gradient.
         stepped, of_loss, (norm,) = running.run(program, inputs, 1 + zero)
         value, aux = loss_results(of_loss)
         params, state, aux = problem.finish(*program.rebuilt(stepped), aux)
@@ -76,8 +79,11 @@ class Step:
         leaves, structure = jax.tree.flatten((params, state, (args, kwargs)))
 
         def planned(arrays: dict[int, Array]) -> Plan:
-            given = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | arrays).values())
-            return self._rewritten(*given)[1].plan
+            given = jax.tree.unflatten(structure, trees.with_items(leaves, arrays))
+            problem, program, _ = self._rewritten(*given)
+            # Some causes of a refusal, such as a sharding, show only now.
+            running.run(program, jax.tree.leaves((problem.params, problem.state)), jnp.ones([]))
+            return program.plan
 
         arrays = {place: leaf for place, leaf in enumerate(leaves) if hasattr(leaf, "dtype")}
         return replay.trace(planned, arrays)[1]([])
@@ -104,6 +110,8 @@ class Step:
                 "loss must return a scalar, or with has_aux=True, a scalar and its aux."
             )
         value, aux = result if is_pair else (result, None)
-        if (value := jnp.asarray(value)).shape or not jnp.issubdtype(value.dtype, jnp.floating):
-            raise TypeError(f"loss must return a real scalar, but got {jax.typeof(value)}.")
+        kind = jax.typeof(value) if isinstance(value, Array | float) else None
+        if kind is None or kind.shape or not jnp.issubdtype(kind.dtype, jnp.floating):
+            raise TypeError(f"loss must return a real scalar, but got {kind or type(value)}.")
+        value = jnp.asarray(value)
         return value, aux

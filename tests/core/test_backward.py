@@ -291,7 +291,7 @@ def test_what_would_give_a_wrong_norm_or_an_obscure_error_is_refused():
         step({**params, "n": jnp.int32(1)}, state, TOKENS)
     with pytest.raises(TypeError, match=r"params\['f'\] is a function"):
         step({**params, "f": scanned}, state, TOKENS)
-    for wrong in lambda p, t: (loss(p, t), 1), lambda p, t: loss(p, t)[None], lambda p, t: 1:
+    for wrong in lambda p, t: (loss(p, t), 1), lambda p, t: loss(p, t)[None], lambda p, t: {}:
         with pytest.raises(TypeError, match="loss must return a"):
             plan_of(params, wrong, ADAMW)
     with jax.set_mesh(
@@ -301,10 +301,10 @@ def test_what_would_give_a_wrong_norm_or_an_obscure_error_is_refused():
             jax.shard_map(step, in_specs=P(), out_specs=P())(params, state, TOKENS)
         by_layers = jax.tree.map(lambda x: jax.device_put(x, P("x")) if x.ndim == 3 else x, state)
         with pytest.raises(ValueError, match="sharded by layers"):
-            jax.eval_shape(step, params, by_layers, TOKENS)
+            step.plan(params, by_layers, TOKENS)
 
 
-@pytest.mark.parametrize("max_norm", [0, -1.0, np.nan])
+@pytest.mark.parametrize("max_norm", [0, -1.0, np.nan, RATE])
 def test_a_bad_max_norm(max_norm):
     with pytest.raises(ValueError, match="max_norm must be above 0"):
         adam_jax.step_in_backward(sum, ADAMW, max_norm=max_norm)
