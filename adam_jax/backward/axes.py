@@ -42,6 +42,10 @@ def holds_matrices(atom: Atom) -> bool:
     return sum(length > 1 for length in shape_of(atom)) > 2
 
 
+def known_axes(equation: core.JaxprEqn, axes: dict[core.Var, int]) -> Axes:
+    return [axes.get(x) if isinstance(x, core.Var) else None for x in equation.invars]
+
+
 def layer_axes(equation: core.JaxprEqn, given: Axes, layers: int) -> Iterator[tuple[int, Axes]]:
     """Where the layers may lie in the results, and then in all operands, if some have `given`."""
     for axis in range(len(shape_of(equation.outvars[0])) if equation.outvars else 0):

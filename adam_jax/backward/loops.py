@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from adam_jax.backward.axes import Axes, layer_axes, operand_axes, total_axes
+from adam_jax.backward.axes import Axes, known_axes, layer_axes, operand_axes, total_axes
 from adam_jax.replay import Atom, operands_of, scan_operands, size_of, variables
 
 type Layered = tuple[Var, int]  # A variable, and the axis along which its layers lie.
@@ -51,18 +51,15 @@ class Loop:
                 self.inside.append(equation)
                 self.axes |= dict.fromkeys(equation.outvars, axis)
             else:
-                if not waits and (axes := total_axes(equation, self._given(equation))):
+                if not waits and (axes := total_axes(equation, known_axes(equation, self.axes))):
                     self.totals.append((equation, axes))
                 else:
                     self.after.append(equation)
                 late.update(equation.outvars)
 
-    def _given(self, equation: JaxprEqn) -> Axes:
-        return [self.axes.get(x) if isinstance(x, Var) else None for x in equation.invars]
-
     def _result_axis(self, equation: JaxprEqn) -> int | None:
         """Where the layers lie in the result, if it can be made from one layer at a time."""
-        for axis, axes in layer_axes(equation, self._given(equation), self.length):
+        for axis, axes in layer_axes(equation, known_axes(equation, self.axes), self.length):
             others = [pair for pair in _layered(equation, axes) if pair[0] not in self.axes]
             # A temporary as large as the result, such as a second gradient, would undo the saving.
             if all(self._whole_size(pair) < size_of(equation.outvars[0]) for pair in others):

@@ -31,12 +31,12 @@ class Passes(Program):
         self.gradients: dict[Var, int] = {}
 
         needed, totals = replay.needed_for(outputs, update.equations), update.totals
-        self.count, to_measure = totals.passes(needed), totals.measured(needed)
+        self.count, to_measure = totals.pass_count(needed), totals.measured(needed)
         measured = self._add_totals_of_weights(needed)
         # If XLA were free to compute a penalty or a norm of the weights late, it would copy them.
         seed, *_ = self.barrier([model.seed, *variables([*model.results, *measured.values()])])
-        for turn in range(self.count - 1):
-            wanted = [var for var in to_measure if totals.flows[var].turn == turn]
+        for number in range(self.count - 1):
+            wanted = [var for var in to_measure if totals.flows[var].first_pass == number]
             part = replay.needed_for(wanted, needed, measured, with_effects=False)
             if repeated := [equation for equation in [*backward, *part] if equation.effects]:
                 raise refusals.of_repeated_effect(repeated[0])
@@ -93,7 +93,7 @@ class Passes(Program):
 
 
 def _ends_with_block(result: Var, flow: Flow) -> bool:
-    """A stack is finished by its own loop, and a frozen weight only at the end of the step."""
+    """Whether the next block must wait for this. Stacks and frozen weights are written later."""
     return not flow.layers and (size_of(result) == 1 or not flow.is_total)
 
 

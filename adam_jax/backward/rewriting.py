@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from adam_jax import replay
-from adam_jax.backward import refusals, updating
+from adam_jax.backward import refusals, usual
 from adam_jax.backward.axes import holds_matrices
 from adam_jax.backward.loops import Loop, sorted_into_loops
 from adam_jax.backward.model import Model
@@ -48,8 +48,10 @@ class Rewritten(NamedTuple):
     constants: list[Array]  # What the loss and the optimizer close over.
     loops: list[Loop]
     rest: list[JaxprEqn]  # What follows the last loop.
-    of_idle: list[JaxprEqn]  # The updates of weights that wait for no gradient, as frozen ones.
-    before_idle: list[Var]  # Those weights, and what is made by reading them.
+    frozen_updates: list[
+        JaxprEqn
+    ]  # The updates of weights that wait for no gradient, as frozen ones.
+    before_frozen: list[Var]  # Those weights, and what is made by reading them.
     stepped: list[Atom]  # The new leaves of the params and the state.
     rebuilt: Callable  # It makes the params and the state from those.
     of_loss: list[Atom]
@@ -58,36 +60,36 @@ class Rewritten(NamedTuple):
 
 def rewritten(
     loss: Jaxpr,
-    tx: updating.Optimizer,
+    tx: usual.Optimizer,
     max_norm: Number | None,
     params: optax.Params,
     state: optax.OptState,
 ) -> Rewritten:
     names = [f"params{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(params)]
     places, value = range(len(names)), loss.out_avals[0]
-    step, rebuilt = replay.trace(
-        functools.partial(updating.updated, tx), params, state, params, value
+    traced, rebuilt = replay.trace(
+        functools.partial(usual.updated, tx), params, state, params, value
     )
-    inputs = [Var(aval) for aval in step.in_avals[: -len(names) - 1]]
-    weights, is_read = inputs[: len(names)], inputs_read(in_plain_operations(step))[len(inputs) :]
+    inputs = [Var(aval) for aval in traced.in_avals[: -len(names) - 1]]
+    weights, is_read = inputs[: len(names)], inputs_read(in_plain_operations(traced))[len(inputs) :]
 
     model = Model(loss, weights, trained=[place for place in places if is_read[place]])
     stacks, bodies = _stacks_of(model, names)
     update = Update(model.gradients, stacks)
-    (norm,) = update.apply(updating.norm_of, *model.gradients.values())
+    (norm,) = update.apply(usual.norm_of, *model.gradients.values())
     grads = [model.gradients.get(place) or update.zeros_like(weights[place]) for place in places]
     others = model.results[:1]
     if max_norm is not None:
-        clip = functools.partial(updating.clipped, tx, max_norm)
+        clip = functools.partial(usual.clipped, tx, max_norm)
         finite, *grads = update.apply(clip, norm, *grads)
         update.finite_if |= dict.fromkeys(variables(grads), finite)
         like = jax.tree.unflatten(jax.tree.structure(params), [g.aval for g in grads])
-        skipping = functools.partial(updating.updated_if, tx)
-        step, rebuilt = replay.trace(skipping, params, state, like, value, finite.aval)
+        skipping = functools.partial(usual.updated_if, tx)
+        traced, rebuilt = replay.trace(skipping, params, state, like, value, finite.aval)
         others.append(finite)
-    stepped = update.call(step, [*inputs, *grads, *others])
+    stepped = update.call(traced, [*inputs, *grads, *others])
     _check_gradients_stay_apart(update, stepped)
-    idle = {place for place in places if not update.totals.passing([stepped[place]])}
+    idle = {place for place in places if not update.totals.gradient_operands([stepped[place]])}
 
     passes = Passes(model, update, [*stepped, norm])
     busy = [x for place, x in enumerate(passes.outputs) if place not in idle]
@@ -100,27 +102,27 @@ def rewritten(
             raise refusals.of_optimizer(names[found.weight], found.reader)
 
     *stepped, norm = passes.outputs
+    plan = Plan(
+        passes.count,
+        in_loop=[names[place] for place in model.gradients if place in stacks],
+        whole=[names[place] for place in model.gradients if place not in stacks],
+        frozen=[names[place] for place in places if not is_read[place]],
+    )
+    latest = [(weights if place in idle else stepped)[place] for place in places]
     return Rewritten(
-        Plan(
-            passes.count,
-            in_loop=[names[place] for place in model.gradients if place in stacks],
-            whole=[names[place] for place in model.gradients if place not in stacks],
-            frozen=[names[place] for place in places if not is_read[place]],
-        ),
-        inputs,
-        stacks,
-        model.seed,
-        [*loss.consts, *step.consts, *jax.tree.leaves(max_norm)],
-        loops,
-        rest,
-        replay.needed_for(stepped, passes.equations, made, with_effects=False),
-        variables(
-            [*((weights if p in idle else stepped)[p] for p in places), *model.results, norm]
-        ),
-        stepped,
-        rebuilt,
-        model.results,
-        norm,
+        plan=plan,
+        inputs=inputs,
+        stacks=stacks,
+        seed=model.seed,
+        constants=[*loss.consts, *traced.consts, *jax.tree.leaves(max_norm)],
+        loops=loops,
+        rest=rest,
+        frozen_updates=replay.needed_for(stepped, passes.equations, made, with_effects=False),
+        before_frozen=variables([*latest, *model.results, norm]),
+        stepped=stepped,
+        rebuilt=rebuilt,
+        of_loss=model.results,
+        norm=norm,
     )
 
 

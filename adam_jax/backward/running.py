@@ -17,35 +17,39 @@ from adam_jax.backward.totals import Totals
 from adam_jax.replay import operands_of, scan_operands, shape_of, size_of, type_of, variables
 
 
-def run(step: Rewritten, inputs: list[Array], one: Array) -> tuple[list[Array], ...]:
+def run(program: Rewritten, inputs: list[Array], one: Array) -> tuple[list[Array], ...]:
     """The new leaves of the params and the state, the results of the loss, and the norm."""
-    known = dict(zip(step.inputs, inputs, strict=True))
-    known[step.seed] = one.astype(type_of(step.seed).dtype)
-    pairs = zip(step.stepped, step.inputs, strict=False)
+    known = dict(zip(program.inputs, inputs, strict=True))
+    known[program.seed] = one.astype(type_of(program.seed).dtype)
+    pairs = zip(program.stepped, program.inputs, strict=False)
     overwritten = {new: old for new, old in pairs if isinstance(new, Var) and _is_alike(new, old)}
-    results = variables([*step.stepped, *step.of_loss, step.norm, *operands_of(step.of_idle)])
-    outside = _Outside(step, known)
-    for loop in step.loops:
+    results = variables(
+        [*program.stepped, *program.of_loss, program.norm, *operands_of(program.frozen_updates)]
+    )
+    outside = _Outside(program, known)
+    for loop in program.loops:
         outside.evaluate(loop.before)
         run_fused(loop, known, loop.needed_whole(results), overwritten)
-    outside.evaluate(step.rest)
-    if step.of_idle:
+    outside.evaluate(program.rest)
+    if program.frozen_updates:
         # If XLA were free to overwrite these weights early, it would give the model a copy.
-        waiting = jax.lax.optimization_barrier([known[var] for var in step.before_idle])
-        known |= zip(step.before_idle, waiting, strict=True)
-        replay.evaluate(step.of_idle, known, replay.bind)
-    outputs = step.stepped, step.of_loss, [step.norm]
+        waiting = jax.lax.optimization_barrier([known[var] for var in program.before_frozen])
+        known |= zip(program.before_frozen, waiting, strict=True)
+        replay.evaluate(program.frozen_updates, known, replay.bind)
+    outputs = program.stepped, program.of_loss, [program.norm]
     return tuple([jnp.asarray(replay.read(x, known)) for x in group] for group in outputs)
 
 
 class _Outside:
     """Evaluates what is in no loop. A stack that is cast or scaled there is never made whole."""
 
-    def __init__(self, step: Rewritten, known: dict[Var, Array]) -> None:
+    def __init__(self, program: Rewritten, known: dict[Var, Array]) -> None:
         self.known, self.producers = known, dict[Var, JaxprEqn]()
-        arrays = [*known.values(), *step.constants]
+        arrays = [*known.values(), *program.constants]
         self.stack_sizes = {jnp.size(array) for array in arrays if getattr(array, "ndim", 0) > 2}
-        self.of_stacks = Totals({place: step.inputs[place] for place in step.stacks}, step.stacks)
+        self.of_stacks = Totals(
+            {place: program.inputs[place] for place in program.stacks}, program.stacks
+        )
 
     def evaluate(self, equations: list[JaxprEqn]) -> None:
         replay.evaluate(equations, self.known, self._by_layers)

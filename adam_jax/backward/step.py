@@ -11,7 +11,7 @@ from jax import Array
 from adam_jax import replay, trees
 from adam_jax.backward import frameworks, running
 from adam_jax.backward.rewriting import Plan, Rewritten, rewritten
-from adam_jax.backward.updating import Optimizer
+from adam_jax.backward.usual import Optimizer
 from adam_jax.hyperparameters import Number
 from adam_jax.storage import derivatives
 

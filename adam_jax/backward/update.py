@@ -16,8 +16,11 @@ from adam_jax.replay import Atom, shape_of, size_of, variables
 
 _LONGEST_UNROLLED = 32  # Muon iterates a few times. A much longer loop would be slow to compile.
 # These are cheap enough to run in a branch that is not taken.
-_CHEAP = {*ELEMENTWISE, *REDUCTIONS, "broadcast_in_dim", "device_put", "optimization_barrier"}
-_CHEAP = _CHEAP - {"dot_general"} | {"concatenate", "reshape", "slice", "squeeze", "transpose"}
+_CHEAP = {
+    *(ELEMENTWISE | (REDUCTIONS.keys() - {"dot_general"})),
+    *("broadcast_in_dim", "concatenate", "device_put", "optimization_barrier", "reshape"),
+    *("slice", "squeeze", "transpose"),
+}
 
 
 class Update(Program):
@@ -66,7 +69,7 @@ class Update(Program):
 
     def _touches_a_stack(self, equation: JaxprEqn, inputs: list[Atom]) -> bool:
         arrays = [*inputs, *equation.outvars]
-        return any(flow.layers for flow in self.totals.passing(inputs).values()) or any(
+        return any(flow.layers for flow in self.totals.gradient_operands(inputs).values()) or any(
             holds_matrices(array) and size_of(array) in self._stack_sizes for array in arrays
         )
 
@@ -83,7 +86,7 @@ class Update(Program):
 
     def joins(self, inputs: Sequence[Atom]) -> bool:
         """Whether these come from the gradients of several weights, and not through totals."""
-        return len({flow.weight for flow in self.totals.passing(inputs).values()}) > 1
+        return len({flow.weight for flow in self.totals.gradient_operands(inputs).values()}) > 1
 
     def _all_branches(self, cond: JaxprEqn, inputs: list[Atom]) -> list[Atom]:
         """A cond would need all its gradients at once, so this computes each branch and selects."""

@@ -34,7 +34,10 @@ def updated(
 
 
 def clipped(tx: Optimizer, max_norm: Number, norm: Array, *grads: Array) -> list[Array]:
-    """Whether the norm is finite, and the clipped gradients. If it is not, they are all NaN."""
+    """Whether the norm is finite, and the clipped gradients.
+
+    If it is not, they are all NaN, so that `skip_nonfinite` in `tx` counts the step.
+    """
     limit, finite = jnp.asarray(max_norm, norm.dtype), jnp.isfinite(norm)
     scale = jnp.where(finite, jnp.where(norm > limit, limit / norm, 1), jnp.nan)
 
@@ -54,7 +57,7 @@ def updated_if(
     value: Array,
     finite: Array,
 ) -> Stepped:
-    """`updated`, for gradients from `clipped`. Unless they are finite, only the skips move."""
+    """`updated` on `clipped` gradients. If they are not finite, only skips are counted."""
     own = pipeline_of(tx)
     if own and isinstance(own.parts, tuple) and not own.skip_nonfinite:
         # Our kernel skips in place, and before the state goes back to the host.
