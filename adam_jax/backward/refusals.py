@@ -1,5 +1,7 @@
 """Why a step would lose the saving, in terms of the user's weights, model and optimizer."""
 
+from collections.abc import Sequence
+
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
@@ -23,7 +25,7 @@ _CAUSES = {
 }
 
 
-def of_model(weight: str, uses: list[Use]) -> ValueError:
+def of_model(weight: str, uses: Sequence[Use]) -> ValueError:
     others = [use for use in uses if use != "scan"]
     cause = others[0] if others else "repeated" if len(uses) > 1 else "reworked"
     return ValueError(
