@@ -9,14 +9,17 @@ Ctrl-C saves the run, and the same command resumes it.
 
 import argparse
 import contextlib
+import errno
 import hashlib
 import json
 import logging
 import math
+import os
 import re
 import shutil
 import signal
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -30,6 +33,7 @@ import webencodings
 from jax import Array
 from llama import InputError, Llama
 from matplotlib.figure import Figure
+from safetensors import SafetensorError
 from tokenizers import CompiledTokenizer, Tokenizer
 from tqdm import trange
 
@@ -186,6 +190,20 @@ def reading_checkpoint(out: Path) -> Iterator[None]:
         raise InputError(message) from error
 
 
+@contextlib.contextmanager
+def saving(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:  # Orbax's arrays raise ValueError.
+        # The libraries bury the system's few words in a long report.
+        causes = [cause for cause in map(os.strerror, errno.errorcode) if cause in str(error)]
+        cause = max(causes, key=len, default=textwrap.shorten(str(error), 200))
+        raise InputError(
+            f"Could not save in {out} ({cause}). Free some space or check the permissions, and "
+            "the same command carries on from the last checkpoint."
+        ) from error
+
+
 def check_same(settings: dict[str, object], saved: dict[str, object], out: Path) -> None:
     if changed := [name for name, value in settings.items() if value != saved.get(name)]:
         changed = [name for name in changed if name != "text"] or changed  # Others change its rows.
@@ -262,9 +280,9 @@ def train(
             stop = bool(interrupted)
             if stop or step % options.save_every == 0 or step == options.steps:
                 notes = {"settings": settings, "losses": losses}
-                manager.save(
-                    step, args=ocp.args.StandardSave((params, state)), custom_metadata=notes
-                )
+                with saving(options.out):
+                    arrays = ocp.args.StandardSave((params, state))
+                    manager.save(step, args=arrays, custom_metadata=notes)
             if stop:
                 raise KeyboardInterrupt
     return params, losses
@@ -297,14 +315,15 @@ def finetune(options: argparse.Namespace) -> None:
 
     params, losses = train(model, rows, held_out, options)
 
-    if not (options.out / "model").exists():  # It gets that name only once it is whole.
-        shutil.rmtree(options.out / "model.partial", ignore_errors=True)
-        llama.save(params, folder, options.out / "model.partial")
-        (options.out / "model.partial").rename(options.out / "model")
-    (options.out / "loss.json").write_text(json.dumps(losses))
-    figure = Figure(layout="constrained")
-    figure.add_subplot(xlabel="step", ylabel="held-out loss").plot(*np.transpose(losses), "o-")
-    figure.savefig(options.out / "loss.png")
+    with saving(options.out):
+        if not (options.out / "model").exists():  # It gets that name only once it is whole.
+            shutil.rmtree(options.out / "model.partial", ignore_errors=True)
+            llama.save(params, folder, options.out / "model.partial")
+            (options.out / "model.partial").rename(options.out / "model")
+        (options.out / "loss.json").write_text(json.dumps(losses))
+        figure = Figure(layout="constrained")
+        figure.add_subplot(xlabel="step", ylabel="held-out loss").plot(*np.transpose(losses), "o-")
+        figure.savefig(options.out / "loss.png")
     print(f"Held-out loss: {losses[0][1]:.4f} -> {losses[-1][1]:.4f}")
     print(f"The model is in {options.out / 'model'}. It writes:\n")
     print(tokenizer.decode(generate(model, params, held_out[0, :16])))
@@ -352,9 +371,17 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     return options
 
 
-def main(arguments: list[str] | None = None) -> None:
-    for library in "asyncio", "huggingface_hub":  # Their reports of a failure would bury ours.
+def quiet_libraries() -> None:
+    """Their reports of a failure run to hundreds of lines, which would bury ours."""
+    for library in "absl", "asyncio", "huggingface_hub":
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    # After one of Orbax's writes has failed, each of the others complains from its own thread.
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda late: "loop is closed" in str(late.exc_value) or report(late)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    quiet_libraries()
     try:
         finetune(parse(arguments))
     except KeyboardInterrupt:

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import chex
 import finetune
@@ -20,6 +21,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import safetensors
 import tokenizers
 
 import adam_jax
@@ -309,3 +311,44 @@ def test_what_a_killed_save_left_is_removed(arguments, tmp_path):
     assert len(checkpoints(tmp_path)) == 2
     finetune.main(arguments)
     assert checkpoints(tmp_path) == ["20"] and not list(tmp_path.glob("out/*/.tmp*"))
+
+
+# This runs the example, and one more statement before the thirteenth step.
+DISTURBED = """
+import os, resource, signal, sys
+import finetune
+
+def disturbed(step, *rest, batch_at=finetune.batch_at):
+    if step == 13:
+        {}
+    return batch_at(step, *rest)
+
+finetune.batch_at = disturbed
+finetune.main()
+"""
+
+
+def run_disturbed(statement, arguments, **options):
+    command = [sys.executable, "-c", DISTURBED.format(statement), *arguments]
+    return subprocess.run(command, cwd=Path(finetune.__file__).parent, text=True, **options)
+
+
+@pytest.mark.slow
+def test_a_full_disk_keeps_the_last_checkpoint(arguments, tmp_path):
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
+    errors = run_disturbed(limit, arguments, capture_output=True).stderr
+    (line,) = [line for line in errors.splitlines() if line and "/20 [" not in line]
+    assert "File too large" in line and "Free some space" in line and len(line) < 300
+    assert checkpoints(tmp_path)[0] == "10"
+    finetune.main(arguments)
+    assert checkpoints(tmp_path) == ["20"]
+
+
+@pytest.mark.slow
+def test_a_disk_that_is_too_full_for_the_model(arguments, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise safetensors.SafetensorError("I/O error: No space left on device (os error 28)")
+
+    monkeypatch.setattr("safetensors.numpy.save_file", full)
+    assert "No space left on device" in refusal(arguments)
+    assert checkpoints(tmp_path) == ["20"] and not (tmp_path / "out/model").exists()
