@@ -211,11 +211,28 @@ def check_same(settings: dict[str, object], saved: dict[str, object], out: Path)
         raise InputError(f"The run in {out} has {names}. Go back to that, or choose a new --out.")
 
 
+def mute_terminal() -> None:
+    """Once it has closed, a write to it or to a pipe would raise before the run is saved."""
+    with open(os.devnull, "wb") as nowhere:
+        for output in 1, 2:
+            if not os.path.isfile(output):  # A log still works.
+                os.dup2(nowhere.fileno(), output)
+
+
 @contextlib.contextmanager
 def postponed_signals() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM. In mid-step they would lose the weights, which are donated."""
-    caught, kinds = [], (signal.SIGINT, signal.SIGTERM)
-    handlers = [signal.signal(kind, lambda number, _: caught.append(number)) for kind in kinds]
+    """Collects signals to stop. In mid-step they would lose the weights, which are donated."""
+    caught, kinds = [], [signal.SIGINT, signal.SIGTERM]
+    hang_up = getattr(signal, "SIGHUP", None)  # Windows has none.
+    if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN:  # Under nohup, the run goes on.
+        kinds.append(hang_up)
+
+    def catch(number: int, _: object) -> None:
+        caught.append(number)
+        if number == hang_up:
+            mute_terminal()
+
+    handlers = [signal.signal(kind, catch) for kind in kinds]
     try:
         yield caught
     finally:

@@ -323,6 +323,7 @@ def disturbed(step, *rest, batch_at=finetune.batch_at):
         {}
     return batch_at(step, *rest)
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
 finetune.batch_at = disturbed
 finetune.main()
 """
@@ -352,3 +353,22 @@ def test_a_disk_that_is_too_full_for_the_model(arguments, tmp_path, monkeypatch)
     monkeypatch.setattr("safetensors.numpy.save_file", full)
     assert "No space left on device" in refusal(arguments)
     assert checkpoints(tmp_path) == ["20"] and not (tmp_path / "out/model").exists()
+
+
+@pytest.mark.slow
+def test_a_closed_terminal_saves_the_run(arguments, tmp_path):
+    # As under `| tee`, both outputs are pipes that nobody reads any more.
+    gone = "r, w = os.pipe(); os.close(r); os.dup2(w, 1); os.dup2(w, 2)"
+    hang_up = f"{gone}; signal.raise_signal(signal.SIGHUP)"
+    assert run_disturbed(hang_up, arguments).returncode == 130
+    assert checkpoints(tmp_path) == ["13"]
+
+
+def test_nohup_still_ignores_a_closed_terminal():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with finetune.postponed_signals() as caught:
+            signal.raise_signal(signal.SIGHUP)
+        assert not caught
+    finally:
+        signal.signal(signal.SIGHUP, before)
