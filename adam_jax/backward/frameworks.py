@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from adam_jax import replay
+from adam_jax.backward.reading import inputs_returned
 from adam_jax.storage.dtypes import is_inexact
 from adam_jax.trees import with_items
 
@@ -63,12 +65,24 @@ def _in_nnx(
     others = {place: x for place, x in enumerate(leaves) if isinstance(x, kinds)}  # Such as Rngs.
     graph, variables = nnx.split((model, others))
 
-    def pure_loss(params: optax.Params) -> tuple[Array, object]:
+    def called(params: optax.Params) -> tuple:
         own_model, own_others = nnx.merge(graph, variables, copy=True)
         nnx.update(own_model, params)
         given = jax.tree.unflatten(structure, with_items(leaves, own_others))
         value, aux = loss(own_model, given)
-        return value, (aux, nnx.state(own_model, nnx.Not(optimizer.wrt)), nnx.state(own_others))
+        trained, untrained = nnx.state(own_model, optimizer.wrt, ...)
+        return trained, value, (aux, untrained, nnx.state(own_others))
+
+    def pure_loss(params: optax.Params) -> tuple[Array, object]:
+        traced, rebuilt = replay.trace(called, params)
+        paths = [path for path, _ in jax.tree.leaves_with_path(params)]
+        for place, (path, source) in enumerate(zip(paths, inputs_returned(traced), strict=False)):
+            if source != place:
+                raise ValueError(
+                    f"The forward pass changes params{jax.tree_util.keystr(path)}, as nnx.WeightNorm "
+                    "does. Compute with a changed copy of it, or take the usual step."
+                )
+        return rebuilt(replay.run(traced, jax.tree.leaves(params), replay.bind))[1:]
 
     def finish(params: optax.Params, state: optax.OptState, results: tuple) -> tuple:
         aux, untrained, of_others = results

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import jax
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from adam_jax import replay
 from adam_jax.replay import Atom
@@ -12,6 +12,7 @@ from adam_jax.replay import Atom
 type Add = Callable[[JaxprEqn, list[Atom]], Sequence[Atom]]
 
 CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
+NESTS = {*CALLS, "cond", "remat2", "scan", "shard_map", "while"}
 
 
 class Program:
@@ -61,6 +62,13 @@ class Program:
 
 def body_of(call: JaxprEqn) -> Jaxpr:
     return call.params.get("jaxpr") or call.params["call_jaxpr"]
+
+
+def bodies_of(nest: JaxprEqn) -> list[Jaxpr]:
+    """The programs that can give the equation's results."""
+    return [
+        body for body in jaxprs_in_params(nest.params) if body is not nest.params.get("cond_jaxpr")
+    ]
 
 
 def replaced(atoms: Iterable[Atom], copies: dict[Var, Atom]) -> list[Atom]:

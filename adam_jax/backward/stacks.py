@@ -8,17 +8,15 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Var
 
 from adam_jax.backward.axes import SUMS, holds_matrices
-from adam_jax.backward.program import CALLS
+from adam_jax.backward.program import NESTS, bodies_of
 from adam_jax.replay import Atom, scan_operands, shape_of, variables
 from adam_jax.trees import Shape
 
 # How the loss uses a stack. Only one plain scan lets the stack be updated in its loop.
 type Use = Literal["scan", "nested", "picked", "reworked", "sliced"]
-
-_NESTS = {*CALLS, "cond", "remat2", "scan", "shard_map"}
 
 
 class _Trail(NamedTuple):
@@ -82,8 +80,8 @@ def _followed(
                 # If this loop is only a `lax.map` over the stack, the trail leads on to another.
                 for operand in (x for x in variables(stacked) if shape_of(x) == shape_of(var)):
                     trails[operand].add(trail._replace(use="reworked"))
-        if name in _NESTS:
-            yield from _followed_inside(equation, trails, in_loop or name == "scan")
+        if name in NESTS:
+            yield from _followed_inside(equation, trails, in_loop or name in ("scan", "while"))
             continue
         for var, trail in arriving:
             if in_loop and _writes_one_slice(equation) and trail.fits(var):
@@ -107,7 +105,7 @@ def _followed_inside(
 ) -> Iterator[tuple[int, Use]]:
     if not any(trails.get(var) for var in equation.outvars):
         return
-    for body in jaxprs_in_params(equation.params):
+    for body in bodies_of(equation):
         inner: _Trails = collections.defaultdict(set)
         for outer, result in zip(equation.outvars, body.outvars, strict=True):
             if isinstance(result, Var):

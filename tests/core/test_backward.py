@@ -3,6 +3,7 @@
 import re
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,7 +99,11 @@ def on_the_host(g):
 
 opaque.defvjp(lambda w: (w, None), lambda _, g: (on_the_host(g),))
 REFUSED = {
-    "picks each layer out": [picked, lambda x, layers: picked(x, layers, stride=2)],
+    "picks each layer out": [
+        lambda x, layers: eqx.internal.scan(models.layer, x, layers, kind="checkpointed")[0],
+        picked,
+        lambda x, layers: picked(x, layers, stride=2),
+    ],
     "other work on it outside": [
         lambda x, layers: scanned(x, jax.tree.map(lambda w: w[np.array([2, 0, 1, 3])], layers)),
         lambda x, layers: scanned(x, jax.tree.map(lambda w: jnp.repeat(w, 2, 0), layers)),

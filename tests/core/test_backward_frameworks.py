@@ -77,6 +77,22 @@ def test_nnx_plan_changes_nothing_and_mistakes_are_named(nnx):
         step(model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), BATCH)
 
 
+def test_nnx_weights_that_the_forward_pass_changes_are_refused_and_moved_ones_are_not(nnx):
+    def plan(model, loss):
+        step = adam_jax.step_in_backward(loss, CLIPPED)
+        return step.plan(model, nnx.Optimizer(model, CLIPPED, wrt=nnx.Param))
+
+    normed = nnx.WeightNorm(nnx.Linear(8, 8, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"forward pass changes params.*\['kernel'\]"):
+        plan(normed, nnx.remat(lambda model: model(BATCH).sum()))
+
+    make = nnx.vmap(lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key)), out_axes=1)
+    block = nnx.jit(nnx.remat(lambda x, layer: layer(x)))
+    forward = nnx.scan(block, in_axes=(nnx.Carry, 1), out_axes=nnx.Carry)
+    stack = make(jax.random.split(jax.random.key(0), 4))
+    assert plan(stack, lambda stack: forward(BATCH, stack).sum()).in_loop == ["params['kernel']"]
+
+
 def test_linen():
     class Block(nn.Module):
         @nn.compact
