@@ -27,9 +27,16 @@ def updated(
     tx: Optimizer, params: optax.Params, state: optax.OptState, grads: optax.Updates, value: Array
 ) -> Stepped:
     takes_value = isinstance(tx, optax.GradientTransformationExtraArgs | optax.MultiSteps)
-    extra_args = {"value": value} if takes_value else {}
     with jax.numpy_dtype_promotion("standard"):  # `clipped` may have widened the gradients.
-        updates, state = tx.update(grads, state, params, **extra_args)
+        try:
+            updates, state = tx.update(
+                grads, state, params, **{"value": value} if takes_value else {}
+            )
+        except TypeError as error:
+            # Some parts, such as Optax's SAM, have the type that takes any argument, but do not.
+            if "unexpected keyword argument 'value'" not in str(error):
+                raise
+            updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
 

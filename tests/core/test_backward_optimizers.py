@@ -1,6 +1,7 @@
 """`step_in_backward` takes an optimizer as people write it, in as few passes as it needs."""
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,6 +121,22 @@ def test_optimizers_that_need_totals(name, model):
 def test_the_number_of_passes(name):
     tx, *passes = WITH_TOTALS[name]
     assert [plan_of(*m(), tx).passes for m in (STACKED["scan"], NOT_STACKED["unrolled"])] == passes
+
+
+def test_an_optimizer_that_takes_other_extra_arguments_gets_no_value():
+    tx = optax.chain(optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1)))
+    assert plan_of(*STACKED["scan"](), tx).in_loop == ["params['layers']['w']"]
+
+
+def test_a_check_in_a_schedule_raises_only_when_it_fails():
+    def rate(count):
+        return eqx.error_if(jnp.float32(0.01), count > 2, "The run is over.")
+
+    (params, loss), tx = STACKED["scan"](), optax.apply_if_finite(optax.sgd(rate), 3)
+    step = adam_jax.step_in_backward(loss, tx)
+    params, state = jax.block_until_ready(three_steps(step, params, tx))[:2]
+    with pytest.raises(Exception, match="The run is over"):
+        jax.block_until_ready(jax.jit(step)(params, state, TOKENS))
 
 
 def test_weights_that_are_scalars_add_no_pass():
