@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 from jax.extend.core import JaxprEqn, Var
 
 from adam_jax import replay
@@ -38,7 +39,7 @@ class Passes(Program):
         for number in range(self.count - 1):
             wanted = [var for var in to_measure if totals.flows[var].first_pass == number]
             part = replay.needed_for(wanted, needed, measured, with_effects=False)
-            if repeated := [equation for equation in [*backward, *part] if equation.effects]:
+            if repeated := [equation for equation in [*backward, *part] if _is_noticed(equation)]:
                 raise refusals.of_repeated_effect(repeated[0])
             found = self._add_pass(seed, part, wanted, measured)
             # Unless the next pass waits for this one, XLA merges them and holds every gradient.
@@ -90,6 +91,15 @@ class Passes(Program):
             parts[number].append(equation)
             ready |= dict.fromkeys(equation.outvars, number)
         return parts
+
+
+def _is_noticed(equation: JaxprEqn) -> bool:
+    """A `Ref` that lives and dies inside the equation is an effect that may be repeated."""
+    return bool(equation.effects and equation.effects - jax.make_jaxpr(_use_a_ref)().effects)
+
+
+def _use_a_ref() -> None:
+    jax.new_ref(0.0)
 
 
 def _ends_with_block(result: Var, flow: Flow) -> bool:

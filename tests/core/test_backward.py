@@ -208,6 +208,23 @@ def test_a_ref_is_read_after_it_is_written():
     assert_takes_the_usual_step(*with_body(lambda x, w: normalized(scanned(x, w)))())
 
 
+def through_a_ref(x):
+    scratch = jax.new_ref(jnp.zeros((9, *x.shape[1:])))
+    scratch[: len(x)] = x
+    return scratch[: len(x)]
+
+
+def test_a_ref_that_the_loss_makes():
+    assert_takes_the_usual_step(*with_body(lambda x, w: through_a_ref(scanned(x, w)))())
+
+    def body(x, layers):
+        return jax.lax.scan(
+            jax.checkpoint(lambda x, w: models.layer(through_a_ref(x), w)), x, layers
+        )[0]
+
+    assert_takes_the_usual_step(*with_body(body)(), CLIPPED)
+
+
 def test_a_scanned_ref():
     sizes = jax.new_ref(jnp.zeros(models.LAYERS))
 
