@@ -7,8 +7,15 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from adam_jax.backward.axes import Axes, known_axes, layer_axes, operand_axes, total_axes
-from adam_jax.replay import Atom, operands_of, scan_operands, size_of, variables
+from adam_jax.backward.axes import (
+    Axes,
+    holds_matrices,
+    known_axes,
+    layer_axes,
+    operand_axes,
+    total_axes,
+)
+from adam_jax.replay import Atom, operands_of, scan_operands, shape_of, size_of, variables
 
 type Layered = tuple[Var, int]  # A variable, and the axis along which its layers lie.
 
@@ -100,6 +107,14 @@ class Loop:
             return None
         axes = operand_axes(producer, axis, self.length)
         return None if axes is None else _layered(producer, axes)
+
+    def adopt(self, values: Iterable[Var], like: Iterable[Var]) -> None:
+        """Takes in the earlier `values` that have the shape of a stack that it makes."""
+        axes = {shape_of(x): self.axes[x] for x in like if x in self.axes and holds_matrices(x)}
+        for var in values:
+            axis = axes.get(shape_of(var))
+            if axis is not None and self._whole_size((var, axis)) < size_of(var):
+                self.axes[var] = axis
 
     def needed_whole(self, outputs: Iterable[Atom]) -> list[Var]:
         used = [*variables(outputs), *operands_of(self.after)]

@@ -26,10 +26,14 @@ def run(program: Rewritten, inputs: list[Array], one: Array) -> tuple[list[Array
     results = variables(
         [*program.stepped, *program.of_loss, program.norm, *operands_of(program.frozen_updates)]
     )
-    outside = _Outside(program, known)
+    outside, written = _Outside(program, known), set[Var]()
     for loop in program.loops:
         outside.evaluate(loop.before)
-        run_fused(loop, known, loop.needed_whole(results), overwritten)
+        # State that needs no gradient, such as a copy of the first weights, is written there too.
+        early = [new for new in overwritten if new in outside.producers and new not in written]
+        loop.adopt(early, like=overwritten)
+        run_fused(loop, known, wanted := loop.needed_whole(results), overwritten)
+        written.update(wanted)
     outside.evaluate(program.rest)
     if program.frozen_updates:
         # If XLA were free to overwrite these weights early, it would give the model a copy.

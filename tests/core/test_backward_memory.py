@@ -70,6 +70,7 @@ CASES = {
         jax.checkpoint(lambda params, x: stacked(jax.tree.map(jnp.sinh, params), x)),
         CLIPPED,
     ),
+    "a copy of the first weights": (stacked, optax.contrib.mechanize(optax.sgd(0.1))),
     "frozen": (stacked, half_frozen(CLIPPED)),
 }
 

@@ -89,6 +89,7 @@ WITH_TOTALS = {
     "lamb": (adam_jax.lamb(0.01, eps=1e-3), 2, 1),
     "clipped lamb": (adam_jax.chain(CLIP, adam_jax.lamb(0.01, eps=1e-3)), 3, 2),
     "adafactor": (optax.adafactor(0.01, min_dim_size_to_factor=8), 2, 1),
+    "mechanic": (optax.contrib.mechanize(optax.sgd(0.1)), 3, 3),
     "polyak": (optax.polyak_sgd(0.1), 2, 2),
     "vdot": (optax.stateless(lambda g, _: optax.tree.scale(-optax.tree.vdot(g, g), g)), 2, 2),
     "a mean over the layers": (each_leaf(lambda g: g - g.mean(0)), 2, 1),
