@@ -20,6 +20,7 @@ import shutil
 import signal
 import sys
 import textwrap
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -393,6 +394,7 @@ def quiet_libraries() -> None:
     for library in "absl", "asyncio", "huggingface_hub":
         logging.getLogger(library).setLevel(logging.CRITICAL)
     # After one of Orbax's writes has failed, each of the others complains from its own thread.
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     report = sys.unraisablehook
     sys.unraisablehook = lambda late: "loop is closed" in str(late.exc_value) or report(late)
 
