@@ -79,8 +79,8 @@ def _in_nnx(
         for place, (path, source) in enumerate(zip(paths, inputs_returned(traced), strict=False)):
             if source != place:
                 raise ValueError(
-                    f"The forward pass changes params{jax.tree_util.keystr(path)}, as nnx.WeightNorm "
-                    "does. Compute with a changed copy of it, or take the usual step."
+                    f"The forward pass changes params{jax.tree_util.keystr(path)}, as "
+                    "nnx.WeightNorm does. Compute with a copy of it, or take the usual step."
                 )
         return rebuilt(replay.run(traced, jax.tree.leaves(params), replay.bind))[1:]
 

@@ -209,7 +209,7 @@ def test_a_ref_is_read_after_it_is_written():
 
 
 def through_a_ref(x):
-    scratch = jax.new_ref(jnp.zeros((9, *x.shape[1:])))
+    scratch = jax.new_ref(jnp.concatenate([0 * x, x]))
     scratch[: len(x)] = x
     return scratch[: len(x)]
 
