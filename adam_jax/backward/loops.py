@@ -9,13 +9,12 @@ from jax.extend.core import JaxprEqn, Var
 
 from adam_jax.backward.axes import (
     Axes,
-    holds_matrices,
     known_axes,
     layer_axes,
     operand_axes,
     total_axes,
 )
-from adam_jax.replay import Atom, operands_of, scan_operands, shape_of, size_of, variables
+from adam_jax.replay import Atom, operands_of, scan_operands, size_of, variables
 
 type Layered = tuple[Var, int]  # A variable, and the axis along which its layers lie.
 
@@ -108,13 +107,9 @@ class Loop:
         axes = operand_axes(producer, axis, self.length)
         return None if axes is None else _layered(producer, axes)
 
-    def adopt(self, values: Iterable[Var], like: Iterable[Var]) -> None:
-        """Takes in the earlier `values` that have the shape of a stack that it makes."""
-        axes = {shape_of(x): self.axes[x] for x in like if x in self.axes and holds_matrices(x)}
-        for var in values:
-            axis = axes.get(shape_of(var))
-            if axis is not None and self._whole_size((var, axis)) < size_of(var):
-                self.axes[var] = axis
+    def can_slice(self, var: Var, axis: int) -> bool:
+        """Whether one layer of an earlier result can be computed without all of it."""
+        return var in self.producers and self._whole_size((var, axis)) < size_of(var)
 
     def needed_whole(self, outputs: Iterable[Atom]) -> list[Var]:
         used = [*variables(outputs), *operands_of(self.after)]

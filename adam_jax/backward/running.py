@@ -26,14 +26,15 @@ def run(program: Rewritten, inputs: list[Array], one: Array) -> tuple[list[Array
     results = variables(
         [*program.stepped, *program.of_loss, program.norm, *operands_of(program.frozen_updates)]
     )
-    outside, written = _Outside(program, known), set[Var]()
+    outside = _Outside(program, known)
     for loop in program.loops:
         outside.evaluate(loop.before)
-        # State that needs no gradient, such as a copy of the first weights, is written there too.
-        early = [new for new in overwritten if new in outside.producers and new not in written]
-        loop.adopt(early, like=overwritten)
-        run_fused(loop, known, wanted := loop.needed_whole(results), overwritten)
-        written.update(wanted)
+        # State that is made from a stack with no gradient, as a copy is, joins the stack's loop.
+        own = {place for place in program.stacks if program.stepped[place] in loop.axes}
+        for var, flow in outside.of_stacks.gradient_operands([*overwritten]).items():
+            if flow.weight in own and flow.layers and loop.can_slice(var, flow.layers.axis):
+                loop.axes[var] = flow.layers.axis
+        run_fused(loop, known, loop.needed_whole(results), overwritten)
     outside.evaluate(program.rest)
     if program.frozen_updates:
         # If XLA were free to overwrite these weights early, it would give the model a copy.

@@ -99,13 +99,21 @@ def test_an_unrolled_model_needs_under_a_byte_for_each_parameter_too(tx):
     assert temporaries(step, model.shapes("f"), tx, jnp.zeros((1, 9), int)) < model.size
 
 
+def test_two_passes_over_an_unrolled_model_are_not_merged_even_with_no_checkpoint():
+    def loss(params, x):
+        return functools.reduce(lambda x, w: block(x, w)[0], params, x).sum()
+
+    params, step = [jnp.ones((WIDTH, WIDTH))] * 24, adam_jax.step_in_backward(loss, CLIPPED)
+    assert temporaries(step, params, CLIPPED, jnp.ones((2, WIDTH))) < optax.tree.size(params)
+
+
 def test_checkpoints_around_scans_over_time_are_kept():
     @jax.checkpoint
     def recurrent(xs, w):
         def cell(h, x):
             return (h := jnp.tanh(jnp.sin(jnp.sin(h @ w + x))),) * 2
 
-        return jax.lax.scan(cell, xs[0], xs)[1]
+        return jax.lax.scan(cell, xs[0], jnp.sin(jnp.sin(xs @ w) @ w))[1]
 
     def loss(params, xs):
         return functools.reduce(recurrent, params, xs).sum()
