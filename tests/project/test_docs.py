@@ -16,6 +16,7 @@ from tests.helpers import step
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LONG_PAGES = ["recipes", "state"]
 
 
 def assert_bfloat16_follows_float32(tx, params):
@@ -69,7 +70,11 @@ def headings(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.stem in LONG_PAGES)) for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
