@@ -91,7 +91,9 @@ class Llama(NamedTuple):
                 f"{path} has model_type={json.dumps(model_type)}. Choose a Llama or a Mistral."
             )
         if model_type == "mistral":
-            config = {"sliding_window": 4096, "num_key_value_heads": 8} | config
+            # With 8 heads, None means the same, and is what saved runs have in their fingerprint.
+            groups = None if config.get("num_attention_heads") == 8 else 8
+            config = {"sliding_window": 4096, "num_key_value_heads": groups} | config
         rope_key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
         rope = config.get(rope_key)
         # Scaling that is given in two places stays under its key, and so is refused.

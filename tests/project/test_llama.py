@@ -141,3 +141,10 @@ def test_weights_are_saved_in_c_order_whatever_their_layout(tmp_path):
     turned = {name: np.asfortranarray(x).view(ColumnMajor) for name, x in params.items()}
     llama.save(turned, base, tmp_path / "saved")
     chex.assert_trees_all_equal(loaded(tmp_path / "saved")[1], params)
+
+
+def test_a_mistral_with_8_heads_keeps_the_fields_that_its_checkpoints_record(tmp_path):
+    config = CONFIG | {"model_type": "mistral", "num_attention_heads": 8}
+    del config["num_key_value_heads"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert llama.Llama.from_folder(tmp_path).num_key_value_heads is None
